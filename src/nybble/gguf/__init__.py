@@ -1,0 +1,7 @@
+"""GGUF files: a memory-mapped reader and a streaming writer. Neither needs PyTorch."""
+
+from nybble.gguf.file import File, open
+from nybble.gguf.header import TensorInfo
+from nybble.gguf.writer import write
+
+__all__ = ["File", "TensorInfo", "open", "write"]

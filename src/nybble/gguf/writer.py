@@ -1,0 +1,123 @@
+"""Writes a GGUF file tensor by tensor, in the form that llama.cpp reads."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.errors import InputError, ResourceError
+from nybble.gguf.header import DEFAULT_ALIGNMENT, MAX_NAME_BYTES, TensorInfo
+
+# These describe how some earlier file was laid out, not the model.
+_LAYOUT_KEYS = {"general.alignment", "split.no", "split.count", "split.tensors.count"}
+
+
+def write(
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, Any],
+    tensors: Sequence[TensorInfo] = (),
+    data: Iterable[NDArray[Any]] = (),
+    *,
+    types: Mapping[str, str] | None = None,
+) -> None:
+    """Writes one file, which appears whole or not at all.
+
+    `data` gives each tensor's bytes in order, as one array of any dtype and shape or as several in a row, and is
+    consumed lazily. A key takes its type from `types` (see `File.types`), else from a NumPy value's dtype, else as
+    llama.cpp expects: uint32 for an int, int32 for a list of them, float32 for floats. Empty lists are left out.
+    """
+    path = Path(path)
+    with _whole_or_nothing(path, sum(tensor.nbytes for tensor in tensors)) as partial:
+        _write_header(partial, metadata, types or {}, tensors)
+        with partial.open("ab") as stream:
+            _write_data(stream, tensors, iter(data))
+
+
+@contextmanager
+def _whole_or_nothing(path: Path, size: int) -> Iterator[Path]:
+    if path.exists() and not path.is_file():
+        raise InputError(f"cannot write {path}: it is not a regular file")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if size > (free := shutil.disk_usage(path.parent).free):
+        raise ResourceError(f"cannot write {path}: it needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise ResourceError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _write_header(
+    path: Path, metadata: Mapping[str, Any], types: Mapping[str, str], tensors: Sequence[TensorInfo]
+) -> None:
+    from gguf import GGUFValueType, GGUFWriter
+
+    writer = GGUFWriter(path, arch="")  # an empty name adds no key
+    for key, value in metadata.items():
+        is_array = isinstance(value, list | tuple | np.ndarray)
+        if key in _LAYOUT_KEYS or (is_array and not len(value)):
+            continue
+        kind = GGUFValueType[(types.get(key) or _usual_type(value)).upper()]
+        if kind == GGUFValueType.ARRAY:
+            raise InputError(f"the key {key!r} holds nested arrays, which llama.cpp refuses")
+        items = list(value) if is_array else [value]
+        if kind == GGUFValueType.STRING:
+            items = [item.encode("utf-8", "surrogateescape") if isinstance(item, str) else item for item in items]
+        writer.add_key_value(key, *((items, GGUFValueType.ARRAY, kind) if is_array else (items[0], kind)))
+    for tensor in tensors:
+        if len(tensor.name.encode()) >= MAX_NAME_BYTES:
+            raise InputError(f"the tensor name {tensor.name!r} is longer than llama.cpp's {MAX_NAME_BYTES - 1} bytes")
+        # Told of any dtype but uint8, the package takes the shape and id as given, even an id that it does not know.
+        type_id: Any = tensor.type_id
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.int8), tensor.nbytes, type_id)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _usual_type(value: Any) -> str:
+    match value:
+        case str() | bytes():
+            return "string"
+        case np.ndarray() | np.generic():
+            return str(value.dtype.name)
+        case bool():
+            return "bool"
+        case int():
+            return "uint32" if 0 <= value < 1 << 32 else "int32" if -(1 << 31) <= value < 0 else "int64"
+        case float():
+            return "float32"
+        case [list() | tuple(), *_]:
+            return "array"
+        case [first, *_] if type(first) is int:
+            return "int32" if all(isinstance(item, int) for item in value) else "float32"
+        case [first, *_]:
+            return _usual_type(first)
+    raise TypeError(f"GGUF metadata cannot hold {value!r:.40}")
+
+
+def _write_data(stream: BinaryIO, tensors: Sequence[TensorInfo], pieces: Iterator[NDArray[Any]]) -> None:
+    stream.write(bytes(-stream.tell() % DEFAULT_ALIGNMENT))
+    for tensor in tensors:
+        written = 0
+        while written < tensor.nbytes and (piece := next(pieces, None)) is not None:
+            written += stream.write(np.ascontiguousarray(piece).data)
+        if written != tensor.nbytes:
+            raise ValueError(f"tensor {tensor.name!r} takes {tensor.nbytes} bytes, but {written} were given")
+        stream.write(bytes(-written % DEFAULT_ALIGNMENT))
+    if any(piece.size for piece in pieces):
+        raise ValueError("more data was given than the tensors take")
