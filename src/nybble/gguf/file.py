@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from nybble.errors import FormatError, InputError
 from nybble.gguf.header import Header, TensorInfo, parse
 
-_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", re.DOTALL)
 
 
 def shard_names(name: str) -> list[str]:
     """The names of all the shards that `name` is one of, in order; just `name` if it is not named like a shard."""
     if match := _SHARD_NAME.fullmatch(name):
-        stem, count = match.groups()
-        return [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)] or [name]
+        stem, count, suffix = match.groups()
+        return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)] or [name]
     return [name]
 
 

@@ -1,0 +1,1 @@
+"""Speed and quality measurements against llama.cpp. Run a module with `python -m benchmarks.NAME --help`."""

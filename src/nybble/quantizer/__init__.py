@@ -1,0 +1,1 @@
+"""Makes GGUF files: checkpoint conversion, recipes, importance matrices and calibration."""
