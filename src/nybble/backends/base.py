@@ -1,0 +1,175 @@
+"""The operations that models are made of. Each back end implements them all, and decides what to fuse."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy.typing as npt
+import psutil
+import torch
+from torch import Tensor
+
+from nybble.backends.records import (
+    Activation,
+    Attention,
+    Batch,
+    CacheType,
+    DeltaNet,
+    KVCache,
+    Matrix,
+    Norm,
+    Precision,
+    Projection,
+    RecurrentState,
+    Routing,
+)
+from nybble.formats import Format
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """Arguments are trusted: `nybble.ops` and the model loader validate them.
+
+    Activations are float32 with a contiguous last axis; their other axes may have any stride, so views of a fused
+    projection need no copy. `glu`, `attention` and `delta_net` may return the narrower type that `precision` allows,
+    and only `linear` takes that. No operation changes an argument, other than a cache or a state.
+    """
+
+    device: torch.device
+    precision: Precision = "fast"
+    deterministic: bool = False  # a token's results do not depend on what else is in its step
+
+    @abstractmethod
+    def describe(self) -> str:
+        """One line: the hardware, and which kernels run on it."""
+
+    # Weights
+
+    @abstractmethod
+    def store(self, data: npt.NDArray[Any], format: Format, shape: tuple[int, ...]) -> Matrix:
+        """Reorders a file's bytes, uint8 [*shape[:-1], row bytes], which may be read-only and are not kept."""
+
+    @abstractmethod
+    def fetch(self, matrix: Matrix) -> npt.NDArray[Any]:
+        """The bytes that `store` was given."""
+
+    @abstractmethod
+    def dequantize(self, matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
+        """In float32, exactly what ggml decodes."""
+
+    @abstractmethod
+    def embedding(self, ids: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
+        """int32 [T] -> [T, K]: those rows times `scale`, and zeros for an id out of range."""
+
+    # Projections
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        projections: Sequence[Projection],
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        routing: Routing | None = None,
+    ) -> Tensor:
+        """[T, K] -> [T, sum of N]: the projections of norm(x) side by side, plus `residual`.
+
+        With `routing`: one stack of experts and no residual, and [T, K] or [T, k, K] -> [T, k, N].
+        """
+
+    @abstractmethod
+    def glu(
+        self,
+        x: Tensor,
+        gate: Projection,
+        up: Projection,
+        activation: Activation = "silu",
+        *,
+        norm: Norm | None = None,
+        routing: Routing | None = None,
+    ) -> Tensor:
+        """activation(gate(norm(x))) * up(norm(x)), with the shapes of `linear`."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
+        """[T, K] -> [T, K]: norm(x) + residual."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, top: int) -> Routing:
+        """[T, E] -> the `top` largest, in falling order and the lower id first on a tie, weighted by their softmax."""
+
+    @abstractmethod
+    def combine(self, y: Tensor, weights: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        """[T, k, N] and [T, k] -> [T, N]: the weighted sum over k, plus `residual`."""
+
+    # Sequence mixing
+
+    @abstractmethod
+    def allocate_cache(self, pages: int, heads: int, head_size: int, type: CacheType) -> KVCache:
+        """Leaves the memory untouched. Whatever an unwritten slot holds has no effect."""
+
+    @abstractmethod
+    def rotations(self, positions: Tensor, frequencies: Tensor, magnitude: float = 1.0) -> Tensor:
+        """int32 [T] and [R] -> [T, 2, R]: `magnitude` times the cosine and sine of their float32 products."""
+
+    @abstractmethod
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spec: Attention,
+        cache: KVCache,
+        batch: Batch,
+        *,
+        rotations: Tensor | None = None,
+        gate: Tensor | None = None,
+        append: bool = True,
+    ) -> Tensor:
+        """q [T, heads, D], k and v [T, KV heads, D] -> [T, heads * D], times sigmoid(gate [T, heads, D]).
+
+        Normalises, rotates the first 2R dimensions of q and k, appends k and v to the cache, and attends causally.
+        Without `append` the cache already holds this step, and k and v give only their shape.
+        """
+
+    @abstractmethod
+    def delta_net(
+        self,
+        qkv: Tensor,
+        decay: Tensor,
+        beta: Tensor,
+        gate: Tensor,
+        spec: DeltaNet,
+        state: RecurrentState,
+        batch: Batch,
+    ) -> Tensor:
+        """qkv [T, channels], decay and beta [T, value heads], gate [T, value heads * value size] -> as gate."""
+
+    # Steps
+
+    def recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A faster `step`: each call has the effect of one, and may return the same tensor with new contents.
+
+        The step calls only this back end's operations and takes views. Its inputs are tensors that stay in place.
+        """
+        return step
+
+    def apply(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """`function(*tensors)`, for the rare arithmetic in a step that is plain PyTorch."""
+        return function(*tensors)
+
+    def upload(self, values: npt.NDArray[Any], into: Tensor) -> None:
+        """Copies to the device without waiting for it. `values` is free to change afterwards."""
+        into.copy_(torch.from_numpy(values))
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts a copy to the host. Calling the result waits for that copy, and for no later work."""
+        copy = tensor.to("cpu", copy=True)
+        return lambda: copy
+
+    def free_memory(self) -> int:
+        return int(psutil.virtual_memory().available)

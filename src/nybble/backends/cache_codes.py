@@ -1,0 +1,27 @@
+"""What a quantised KV cache holds, on every back end.
+
+Each head's vector is rotated by `hadamard`, in blocks of `rotation_size`, which spreads an outlier over its block.
+Queries are rotated alike, so scores are unchanged, and the output is rotated back. Then each 32 values share a
+float16 scale, which maps the one of largest magnitude to `levels[0]`; each takes the nearest level.
+"""
+
+import torch
+
+from nybble import formats
+
+FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+_NON_LINEAR = formats.named("IQ4_NL").code
+assert isinstance(_NON_LINEAR, formats.Table)
+
+LEVELS: dict[str, tuple[int, ...]] = {
+    "q8_0": tuple(range(-127, 128)),
+    "q5_0": tuple(range(-16, 16)),
+    "q4_0": tuple(range(-8, 8)),
+    "iq4_nl": _NON_LINEAR.values,
+}
+
+
+def rotation_size(head_size: int) -> int:
+    """The largest power of two that divides the head, up to 128."""
+    return min(head_size & -head_size, 128)
