@@ -121,5 +121,15 @@ def _checked(messages: Sequence[Message]) -> list[dict[str, Any]]:
         # Templates differ in what they call an earlier turn's reasoning.
         reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
         aliases = {} if reasoning is None else {"thinking": reasoning, "reasoning_content": reasoning}
-        checked.append({**message, **aliases})
+        content = {"content": _joined(message["content"])} if isinstance(message.get("content"), list) else {}
+        checked.append({**message, **aliases, **content})
     return checked
+
+
+def _joined(parts: list[Any]) -> str:
+    """Most templates take only a string, and would print a list as Python code."""
+    for part in parts:
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise InputError(f"a message's parts must be {{'type': 'text', 'text': ...}}, not {kind!r}")
+    return "".join(part["text"] for part in parts)

@@ -114,5 +114,7 @@ def _scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
 def _encoder(vocabulary: Vocabulary, merges: list[tuple[str, str]], **options: Any) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary.ids, merges, **options))
+    except UnicodeError as error:
+        raise FormatError("the vocabulary holds a token that is not UTF-8") from error
     except Exception as error:  # the library raises nothing narrower
         raise FormatError("tokenizer.ggml.merges holds an entry that is not two tokens which make a third") from error

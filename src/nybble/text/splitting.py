@@ -19,6 +19,10 @@ _DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
 _GPT2 = r"'(?:[stmd]|[rv]e|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK_CJK = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+_DEEPSEEK_CASED = (  # the letters that have a case, less some blocks
+    r"[\p{Lu}\p{Ll}\p{Lt}\u0295&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab6d"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1dfff}]]"
+)
 _DEEPSEEK_V3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 
 
@@ -47,8 +51,8 @@ _FAMILIES = {
     "deepseek-llm": Splitting(
         (
             r"[\r\n]",
-            r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10d50}-\x{10d85}\x{16e40}-\x{1dfff}]]+",
-            r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+            rf"\s?{_DEEPSEEK_CASED}+",
+            r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
             r"(?<!\s)\s+\z",  # the look-behind keeps a long run of spaces linear
             _DEEPSEEK_CJK,
             r"\p{N}+",

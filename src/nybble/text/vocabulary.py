@@ -36,9 +36,9 @@ class Vocabulary:
         self._metadata = metadata
         self.model = self.value("model", "none")
         self.is_empty = self.model in ("none", "no_vocab")
-        self.tokens = [] if self.is_empty else self.array("tokens", str)
+        self.tokens: list[str] = [] if self.is_empty else self.array("tokens", str)
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
-        self.types = list(self.per_token("token_type", int, TokenType.NORMAL))
+        self.types: list[int] = list(self.per_token("token_type", int, TokenType.NORMAL))
         self.stop_ids = self._find_stop_ids()
         for token in {*self.stop_ids, *self._ids_of(_END_TOKENS), self.role_id("bos")}:
             # In a small vocabulary the BOS or EOS token may be an ordinary letter too.
