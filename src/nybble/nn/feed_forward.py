@@ -1,0 +1,43 @@
+"""The layers that work on each token alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nybble.backends.records import Activation, Norm, Projection, Routing
+from nybble.nn.layer import Step
+
+
+@dataclass(frozen=True, eq=False)
+class FeedForward:
+    """A gated linear unit, or a stack of them."""
+
+    norm: Norm
+    gate: Projection
+    up: Projection
+    down: Projection
+    activation: Activation
+
+    def __call__(self, x: Tensor, step: Step, residual: Tensor | None, routing: Routing | None = None) -> Tensor:
+        inner = step.backend.glu(x, self.gate, self.up, self.activation, norm=self.norm, routing=routing)
+        return step.backend.linear(inner, [self.down], residual=residual, routing=routing)
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    router_norm: Norm
+    router: tuple[Projection, ...]  # a logit for each expert, then one for the shared expert's gate
+    top: int
+    stack: FeedForward
+    shared: FeedForward | None = None  # every token visits it, weighted by the sigmoid of its gate
+
+    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+        backend = step.backend
+        logits = backend.linear(x, self.router, norm=self.router_norm)
+        if self.shared:
+            logits, gate = logits[:, :-1], backend.apply(torch.sigmoid, logits[:, -1:])
+            residual = backend.combine(self.shared(x, step, None)[:, None], gate, residual=residual)
+        routing = backend.route(logits, self.top)
+        assert routing.weights is not None
+        return backend.combine(self.stack(x, step, None, routing), routing.weights, residual=residual)

@@ -1,0 +1,73 @@
+"""What every layer is given, and the ways in which layers join."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from nybble.backends import Backend
+from nybble.backends.records import Batch, KVCache, Norm, RecurrentState
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a model remembers of its sequences: pages for attention, and slots for recurrent layers."""
+
+    caches: tuple[KVCache, ...]
+    recurrent: tuple[RecurrentState, ...]
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for layer in self.recurrent:
+            for slots in layer:
+                slots[target] = slots[source]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One pass over some tokens. It may be recorded, so layers only call `backend` and take views."""
+
+    backend: Backend
+    tokens: Tensor  # int32 [T]
+    embedded: Tensor  # [T, width]
+    batches: Mapping[int | None, Batch]  # by window
+    state: State
+    _shared: dict[Callable[["Step"], Tensor], Tensor] = field(default_factory=dict)
+
+    @property
+    def batch(self) -> Batch:
+        """For everything but the pages, which differ from window to window."""
+        return next(iter(self.batches.values()))
+
+    def shared(self, compute: Callable[["Step"], Tensor]) -> Tensor:
+        """`compute(self)`, run once however many layers ask."""
+        if compute not in self._shared:
+            self._shared[compute] = compute(self)
+        return self._shared[compute]
+
+
+class Layer(Protocol):
+    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+        """[T, width] -> [T, width], plus `residual`: the last operation adds it, which saves a launch."""
+
+
+@dataclass(frozen=True, eq=False)
+class PostNorm:
+    """A layer whose output is normalised."""
+
+    layer: Layer
+    norm: Norm
+
+    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+        return step.backend.rms_norm(self.layer(x, step, None), self.norm, residual=residual)
+
+
+@dataclass(frozen=True, eq=False)
+class Parallel:
+    """The sum of two layers on one input."""
+
+    first: Layer
+    second: Layer
+
+    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+        return self.second(x, step, self.first(x, step, residual))
