@@ -100,6 +100,9 @@ class Tokenizer:
                 return self.vocabulary.tokens[token].encode()
         return b""
 
+    def is_control(self, token: int) -> bool:
+        return token in self._control_ids
+
     @cached_property
     def control_pattern(self) -> str:
         """A regular expression for the name of any control token."""
