@@ -19,7 +19,7 @@ from nybble.models.phi3 import Phi3
 from nybble.models.qwen import Qwen2, Qwen3
 from nybble.models.qwen35 import Qwen35
 from nybble.models.settings import Settings
-from nybble.models.weights import Reader, Survey
+from nybble.models.weights import Reader, Survey, Weights
 from nybble.progress import progress
 
 ARCHITECTURES: dict[str, type[Decoder]] = {
@@ -51,8 +51,7 @@ _NOT_MODELS = {  # by general.type or general.architecture
 def load(file: File, backend: Backend, context: int | None = None) -> Model:
     """`context` is the most tokens that a sequence will have; some models change their RoPE or attention with it."""
     try:
-        vocabulary = _vocabulary_size(file)
-        needed = sum(tensor.nbytes for tensor in _survey(file.metadata, file.tensors, file.tensors, vocabulary))
+        needed = sum(tensor.nbytes for tensor in used_tensors(file.metadata, file.tensors))
     except FormatError as error:
         raise type(error)(f"{file.path}: {error}") from None
     if needed > (free := backend.free_memory()):
@@ -61,28 +60,34 @@ def load(file: File, backend: Backend, context: int | None = None) -> Model:
             f"and {free / 1e6:,.0f} MB are free"
         )
     with progress(f"Loading {file.path.name}", needed) as advance:
-        weights = Reader(backend, file, advance)
-        return _architecture(file.metadata)(Settings(file.metadata), weights, vocabulary, context).build()
+        vocabulary = _vocabulary_size(file.metadata, file.tensors)
+        return _decoder(file.metadata, Reader(backend, file, advance), vocabulary, context).build()
+
+
+def used_tensors(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> list[TensorInfo]:
+    """Those that the model would read. Raises if anything about them or the metadata would keep it from running."""
+    _architecture(metadata)
+    survey = Survey(backends.resolve("reference"), tensors, tensors)
+    decoder = _decoder(metadata, survey, _vocabulary_size(metadata, tensors))
+    decoder.build()
+    decoder.settings.refuse_unread()
+    survey.refuse_unused()
+    return list(survey.wanted.values())
 
 
 def tensors_for(metadata: Mapping[str, Any], optional: Collection[str] = ()) -> list[TensorInfo]:
     """The tensors, as F32, that a file with this metadata needs, and those of `optional` that it has a use for."""
-    return _survey(metadata, optional, None, metadata[f"{metadata['general.architecture']}.vocab_size"])
-
-
-def _survey(
-    metadata: Mapping[str, Any], names: Collection[str], tensors: Mapping[str, TensorInfo] | None, vocabulary: int
-) -> list[TensorInfo]:
-    architecture, settings = _architecture(metadata), Settings(metadata)
-    survey = Survey(backends.resolve("reference"), names, tensors)
-    architecture(settings, survey, vocabulary, None).build()
-    settings.refuse_unread()
-    if tensors is not None:
-        survey.refuse_unused()
+    survey = Survey(backends.resolve("reference"), optional, None)
+    _decoder(metadata, survey, metadata[f"{_architecture(metadata)}.vocab_size"]).build()
     return list(survey.wanted.values())
 
 
-def _architecture(metadata: Mapping[str, Any]) -> type[Decoder]:
+def _decoder(metadata: Mapping[str, Any], weights: Weights, vocabulary: int, context: int | None = None) -> Decoder:
+    name = _architecture(metadata)
+    return ARCHITECTURES[name](Settings(metadata, f"{name}."), weights, vocabulary, context)
+
+
+def _architecture(metadata: Mapping[str, Any]) -> str:
     name = metadata.get("general.architecture")
     if kind := _NOT_MODELS.get(str(metadata.get("general.type"))) or _NOT_MODELS.get(str(name)):
         raise FormatError(f"this is {kind}, not a language model")
@@ -90,16 +95,15 @@ def _architecture(metadata: Mapping[str, Any]) -> type[Decoder]:
         raise FormatError("this is not a model: it has no general.architecture")
     if name not in ARCHITECTURES:
         raise UnsupportedError(f"the architecture {name!r:.40} is not supported, only {', '.join(ARCHITECTURES)}")
-    return ARCHITECTURES[name]
+    return name
 
 
-def _vocabulary_size(file: File) -> int:
-    _architecture(file.metadata)
-    if not file.tensors:
+def _vocabulary_size(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> int:
+    if not tensors:
         raise FormatError("it has no tensors: it holds at most a vocabulary")
-    if (embedding := file.tensors.get("token_embd.weight")) is None or not embedding.numel:
+    if (embedding := tensors.get("token_embd.weight")) is None or not embedding.numel:
         raise FormatError("tensor 'token_embd.weight' is missing or empty")
-    tokens, rows = file.metadata.get("tokenizer.ggml.tokens"), embedding.shape[0]
+    tokens, rows = metadata.get("tokenizer.ggml.tokens"), embedding.shape[0]
     if isinstance(tokens, list) and len(tokens) > rows:
         raise FormatError(f"the vocabulary has {len(tokens)} tokens, but 'token_embd.weight' only {rows} rows")
     return rows

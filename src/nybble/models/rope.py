@@ -14,7 +14,7 @@ _SCALINGS = ("none", "linear", "yarn", "longrope")
 
 
 def plain_rope(settings: Settings, weights: Weights, size: int, base_key: str = "rope.freq_base") -> Rope:
-    return Rope(_frequencies(size, _base(settings, base_key)).float().to(weights.backend.device))
+    return Rope(pair_frequencies(size, _base(settings, base_key)).float().to(weights.backend.device))
 
 
 def scaled_rope(settings: Settings, weights: Weights, size: int, context: int, yarn_truncates: bool) -> Rope:
@@ -24,7 +24,7 @@ def scaled_rope(settings: Settings, weights: Weights, size: int, context: int, y
         raise UnsupportedError(f"the RoPE scaling {scaling!r:.40} is not one of {', '.join(_SCALINGS)}")
     base = _base(settings, "rope.freq_base")
     factor = settings.factor("rope.scaling.factor", settings.factor("rope.scale_linear"))
-    frequencies, magnitude = _frequencies(size, base), settings.factor("rope.scaling.attn_factor")
+    frequencies, magnitude = pair_frequencies(size, base), settings.factor("rope.scaling.attn_factor")
     if scaling == "yarn":
         frequencies *= 1 + _yarn_ramp(settings, size, base, yarn_truncates) * (1 / factor - 1)
         magnitude *= _yarn_magnitude(settings, factor)
@@ -51,7 +51,7 @@ def _base(settings: Settings, key: str) -> float:
     return base
 
 
-def _frequencies(size: int, base: float) -> Tensor:
+def pair_frequencies(size: int, base: float) -> Tensor:
     return torch.pow(base, -torch.arange(0, size, 2, dtype=torch.float64) / size)
 
 

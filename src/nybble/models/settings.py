@@ -39,23 +39,22 @@ _FORKS = ("prism.",)
 class Settings:
     """A `default` of None makes a key required. With `layer`, the key may be an array with an item for each layer."""
 
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self.metadata = metadata
-        self.prefix = f"{metadata['general.architecture']}."
+    def __init__(self, metadata: Mapping[str, Any], prefix: str = "") -> None:
+        self.metadata, self.prefix = metadata, prefix
         self._read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
-        return self.prefix + key in self.metadata
+        return self.metadata.get(self.prefix + key) is not None
 
     def value(self, key: str, default: Any = None, layer: int | None = None) -> Any:
         self._read.add(key)
-        value = self.metadata.get(self.prefix + key, default)
+        value = self.metadata[self.prefix + key] if key in self else default
         if value is None:
             raise FormatError(f"the key {self.prefix}{key} is missing")
         if layer is None or not isinstance(value, list):
             return value
         if layer >= len(value):
-            raise FormatError(f"{self.prefix}{key} has {len(value)} items, and so none for layer {layer}")
+            raise FormatError(f"{self.prefix}{key} has {len(value)} items, and needs more")
         return value[layer]
 
     def integer(
@@ -66,9 +65,9 @@ class Settings:
             raise self.invalid(key, value, f"a whole number from {least} to {most}")
         return value
 
-    def number(self, key: str, default: float | None = None, zero: bool = False) -> float:
+    def number(self, key: str, default: float | None = None, layer: int | None = None, zero: bool = False) -> float:
         """A positive number; with `zero`, that may stand for "none"."""
-        value = self.value(key, default)
+        value = self.value(key, default, layer)
         if type(value) not in (int, float) or not (1e-20 < value < 1e20 or (zero and value == 0)):
             raise self.invalid(key, value, "a positive number")
         return float(value)
@@ -81,6 +80,11 @@ class Settings:
         if (value := self.value(key, default, layer)) not in (False, True):
             raise self.invalid(key, value, "true or false")
         return bool(value)
+
+    def table(self, key: str) -> dict[str, Any]:
+        if not isinstance(value := self.value(key, {}), dict):
+            raise self.invalid(key, value, "an object")
+        return value
 
     def invalid(self, key: str, value: Any, expected: str) -> FormatError:
         return FormatError(f"{self.prefix}{key} is {value!r:.40}, and must be {expected}")
