@@ -1,8 +1,9 @@
 """Writes a model of a real shape with random, valid weights and no vocabulary, for nybble and llama.cpp to time."""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ import typer
 from nybble import gguf
 from nybble.formats import BY_NAME, Format, Plain, random_blocks
 from nybble.gguf import TensorInfo
+from nybble.models import tensors_for
 from nybble.quantizer.recipes import Recipe, find_recipe, plan
 
 _POOL_BLOCKS = 4096
@@ -31,12 +33,53 @@ class Shape:
     tied: bool = False
     experts: int = 0
     experts_used: int = 0
+    settings: Mapping[str, Any] = field(default_factory=dict)  # further keys; a tuple repeats over the layers
+    optional: tuple[str, ...] = ()  # tensors that the architecture can do without; * is each layer
 
+
+_QWEN35 = {
+    "full_attention_interval": 4,
+    "rope.dimension_count": 64,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 128,
+    "ssm.group_count": 16,
+    "ssm.time_step_rank": 32,
+    "ssm.inner_size": 4096,
+}
+_QWEN35_MOE = _QWEN35 | {"expert_shared_feed_forward_length": 512}
+_GEMMA4 = {
+    "attention.sliding_window": 1024,
+    "attention.sliding_window_pattern": (True,) * 5 + (False,),
+    "attention.key_length_swa": 256,
+    "attention.value_length_swa": 256,
+    "rope.dimension_count_swa": 256,
+    "embedding_length_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+_GEMMA4_31B = _GEMMA4 | {"attention.head_count_kv": (16,) * 5 + (4,)}
+_GEMMA4_26B = _GEMMA4 | {"attention.head_count_kv": (8,) * 5 + (2,), "feed_forward_length": 2112}
+_GEMMA4_TENSORS = ("rope_freqs.weight", "blk.*.layer_output_scale.weight", "blk.*.ffn_down_exps.scale")
+_GPT_OSS = {
+    "attention.sliding_window": 128,
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 32.0,
+    "rope.scaling.original_context_length": 4096,
+}
+_GPT_OSS_BIASES = (
+    *(f"blk.*.attn_{name}.bias" for name in ("q", "k", "v", "output")),
+    *(f"blk.*.ffn_{name}.bias" for name in ("gate_inp", "gate_exps", "up_exps", "down_exps")),
+)
 
 SHAPES = {
     "1B": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
     "8B": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
     "30B-A3B": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 151936, experts=128, experts_used=8),
+    "QWEN35-9B": Shape("qwen35", 32, 4096, 12288, 16, 4, 256, 248320, settings=_QWEN35),
+    "QWEN35-35B-A3B": Shape("qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, False, 256, 8, _QWEN35_MOE),
+    "GEMMA4-31B": Shape("gemma4", 60, 5376, 21504, 32, 4, 512, 262144, True, 0, 0, _GEMMA4_31B, _GEMMA4_TENSORS),
+    "GEMMA4-26B-A4B": Shape("gemma4", 30, 2816, 704, 16, 2, 512, 262144, True, 128, 8, _GEMMA4_26B, _GEMMA4_TENSORS),
+    "GPT-OSS-20B": Shape("gpt-oss", 24, 2880, 2880, 64, 8, 64, 201088, False, 32, 4, _GPT_OSS, _GPT_OSS_BIASES),
 }
 
 
@@ -44,7 +87,7 @@ def write_model(path: Path, shape: Shape, mix: str) -> None:
     """`mix` is a recipe such as Q4_K_M, or one type for every layer matrix, with Q4_K embeddings and a Q6_K output."""
     recipe = _recipe(mix.upper())
     metadata = _metadata(shape) | {"general.file_type": recipe.file_type}
-    tensors = plan(recipe, metadata, _tensors(shape))
+    tensors = plan(recipe, metadata, _tensors(shape, metadata))
     rng = np.random.default_rng(0)
     gguf.write(path, metadata, tensors, (piece for tensor in tensors for piece in _data(tensor, shape, rng)))
 
@@ -76,6 +119,8 @@ def _metadata(shape: Shape) -> dict[str, Any]:
             "expert_used_count": shape.experts_used,
             "expert_feed_forward_length": shape.feed_forward,
         }
+    for key, value in shape.settings.items():
+        settings[key] = list(islice(cycle(value), shape.layers)) if isinstance(value, tuple) else value
     return {
         "general.architecture": shape.architecture,
         "general.name": "random weights",
@@ -85,41 +130,27 @@ def _metadata(shape: Shape) -> dict[str, Any]:
     }
 
 
-def _tensors(shape: Shape) -> list[TensorInfo]:
-    width, queries, keys = shape.width, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    suffix, stack = ("_exps", (shape.experts,)) if shape.experts else ("", ())
-    layer: dict[str, tuple[int, ...]] = {
-        "attn_norm": (width,),
-        "attn_q": (queries, width),
-        "attn_k": (keys, width),
-        "attn_v": (keys, width),
-        "attn_output": (width, queries),
-        "ffn_norm": (width,),
-        f"ffn_gate{suffix}": (*stack, shape.feed_forward, width),
-        f"ffn_up{suffix}": (*stack, shape.feed_forward, width),
-        f"ffn_down{suffix}": (*stack, width, shape.feed_forward),
-    }
-    if shape.architecture == "qwen3moe":
-        layer |= {"attn_q_norm": (shape.head_size,), "attn_k_norm": (shape.head_size,)}
-    if shape.experts:
-        layer["ffn_gate_inp"] = (shape.experts, width)
-    sizes = {f"blk.{index}.{name}": size for index in range(shape.layers) for name, size in layer.items()}
-    sizes |= {"token_embd": (shape.vocabulary, width), "output_norm": (width,)}
-    if not shape.tied:
-        sizes["output"] = (shape.vocabulary, width)
-    return [TensorInfo.of(f"{name}.weight", "F32", size) for name, size in sizes.items()]
+def _tensors(shape: Shape, metadata: dict[str, Any]) -> list[TensorInfo]:
+    optional = {name.replace("*", str(index)) for name in shape.optional for index in range(shape.layers)}
+    return tensors_for(metadata, optional if shape.tied else optional | {"output.weight"})
 
 
 def _data(tensor: TensorInfo, shape: Shape, rng: np.random.Generator) -> Iterator[np.ndarray]:
     if len(tensor.shape) == 1:
-        # Random attention averages the tokens together, after which routers would send them all to the same experts.
-        is_damped = shape.experts and tensor.name.endswith("attn_norm.weight")
-        yield np.full(tensor.shape, 0.02 if is_damped else 1, np.float32)
+        yield np.full(tensor.shape, _vector_value(tensor.name, shape), np.float32)
         return
     slab, start, left = _slab(tensor.format), rng.integers(_SLAB_BLOCKS), tensor.numel // tensor.format.block_size
     while left:
         yield (piece := slab[start : start + left])
         start, left = 0, left - len(piece)
+
+
+def _vector_value(name: str, shape: Shape) -> float:
+    # Random attention averages the tokens together, after which routers would send them all to the same experts.
+    if shape.experts and name.endswith("attn_norm.weight"):
+        return 0.02
+    usual = {".bias": 0, "ssm_a": -0.1, "shexp.weight": 0.02, "layer_output_scale.weight": 0.7}
+    return next((value for ending, value in usual.items() if name.endswith(ending)), 1)
 
 
 @functools.cache
