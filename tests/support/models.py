@@ -119,3 +119,10 @@ def run(model, tokens, chunk=None, kv_type="f32", state=None):
         batch = Batch(ints(range(start, start + count)), ints([0] * count), ints([0, count]), table, ints([0]), count)
         logits.append(model.logits(model.hidden(ints(part), [batch] * len(model.windows), state)).cpu())
     return torch.cat(logits)
+
+
+def assert_match(logits, expected):
+    """Within a normalised mean squared error of 1e-6, which float weights at full precision meet."""
+    assert logits.shape == expected.shape
+    error = ((logits.double() - expected).square().sum() / expected.double().square().sum()).item()
+    assert error <= 1e-6, f"the normalised mean squared error is {error:.1e}"

@@ -41,8 +41,8 @@ class Gemma3(Decoder):
         return super().slides(index) and bool(self.settings.value("attention.sliding_window", 0))
 
     def rope(self, index: int) -> Rope | None:
-        full = self.common_rope  # its keys are checked even if every layer slides
-        return self.sliding_rope if self.slides(index) else full
+        full, sliding = self.common_rope, self.sliding_rope  # files have the keys of both, even if they use one
+        return sliding if self.slides(index) else full
 
     @cached_property
     def sliding_rope(self) -> Rope:

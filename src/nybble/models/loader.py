@@ -101,8 +101,8 @@ def _architecture(metadata: Mapping[str, Any]) -> str:
 def _vocabulary_size(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> int:
     if not tensors:
         raise FormatError("it has no tensors: it holds at most a vocabulary")
-    if (embedding := tensors.get("token_embd.weight")) is None or not embedding.numel:
-        raise FormatError("tensor 'token_embd.weight' is missing or empty")
+    if (embedding := tensors.get("token_embd.weight")) is None or len(embedding.shape) != 2 or not embedding.numel:
+        raise FormatError("tensor 'token_embd.weight' is missing, empty or not a matrix")
     tokens, rows = metadata.get("tokenizer.ggml.tokens"), embedding.shape[0]
     if isinstance(tokens, list) and len(tokens) > rows:
         raise FormatError(f"the vocabulary has {len(tokens)} tokens, but 'token_embd.weight' only {rows} rows")

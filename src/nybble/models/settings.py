@@ -9,28 +9,24 @@ MAX_LAYERS = 1024
 MAX_SIZE = 1 << 18  # of any width or count; the largest in use is about a quarter of this
 MAX_POSITIONS = (1 << 31) - 1
 
-# Keys that change nothing in a pass over text: always, or with one of these values.
-_INERT = (
-    "vocab_size", "feed_forward_length", "pooling_type", "tensor_data_layout", "rope.scaling.finetuned",
-    "rope.scaling.original_context_length", "rope.freq_base_swa", "n_deepstack_layers", "deepstack_mapping",
-    "vision.", "audio.", "mm.",
-)  # fmt: skip
+# Keys that change nothing in a pass over text unless something reads them: always, or with one of these values.
+_INERT = {
+    *("vocab_size", "feed_forward_length", "pooling_type", "tensor_data_layout", "attention.layer_norm_epsilon"),
+    *("expert_used_count", "expert_feed_forward_length", "expert_shared_feed_forward_length"),
+    *("rope.scaling.finetuned", "rope.scaling.original_context_length", "n_deepstack_layers", "deepstack_mapping"),
+    "use_parallel_residual",  # early converters set it for models that have no such thing
+}
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
     "attn_logit_softcapping": (0,),
-    "expert_count": (0,),
-    "expert_used_count": (0,),
-    "expert_feed_forward_length": (0,),
-    "expert_shared_feed_forward_length": (0,),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "expert_gating_func": (1,),  # softmax
     "expert_weights_norm": (True,),
     "expert_weights_scale": (0, 1),
     "rope.scaling.yarn_ext_factor": (1,),
-    "use_parallel_residual": (False,),
 }
 # Outside the architecture's own keys, publishers keep their notes, and forks of llama.cpp these.
 _FORKS = ("prism.",)
@@ -95,7 +91,7 @@ class Settings:
     def refuse_unread(self) -> None:
         for name, value in self.metadata.items():
             key = name.removeprefix(self.prefix)
-            is_harmless = key == name or key in self._read or key.startswith(_INERT) or value in _NEUTRAL.get(key, ())
+            is_harmless = key == name or key in self._read or key in _INERT or value in _NEUTRAL.get(key, ())
             if name.startswith(_FORKS) or not is_harmless:
                 raise _unsupported(name, value)
 

@@ -120,7 +120,7 @@ class Qwen35(Qwen):
         role, size = name.split(".")[2 if name.startswith("blk.") else 0], self.config.integer("linear_value_head_dim")
         if role == "ssm_a":
             source = source.map(lambda logarithm: -logarithm.float().exp(), type="F32")
-        elif role == "ssm_conv1d":
+        elif role == "ssm_conv1d" and source.shape[1:2] == (1,):
             source = source.map(lambda taps: taps.flatten(1), shape=source.shape[:1] + source.shape[2:])
         elif role.endswith("norm") and role != "ssm_norm":
             source = _plus_one(source)
