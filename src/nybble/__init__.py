@@ -7,12 +7,22 @@ from nybble.errors import Error, FormatError, InputError, ResourceError, Unsuppo
 
 if TYPE_CHECKING:
     from nybble import ops as ops
+    from nybble.engine import Completion as Completion
+    from nybble.engine import Sampling as Sampling
     from nybble.file import open as open
+    from nybble.llm import LLM as LLM
+    from nybble.llm import load as load
+    from nybble.source import load_tokenizer as load_tokenizer
     from nybble.tensor import QTensor as QTensor
 
 # Each name is imported on first use, so that `import nybble` loads neither PyTorch nor a compiler.
 _HOMES = {
+    "Completion": "nybble.engine",
+    "LLM": "nybble.llm",
     "QTensor": "nybble.tensor",
+    "Sampling": "nybble.engine",
+    "load": "nybble.llm",
+    "load_tokenizer": "nybble.source",
     "open": "nybble.file",
 }
 

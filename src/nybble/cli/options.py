@@ -1,0 +1,39 @@
+"""Arguments that several commands take, spelt as llama.cpp spells them."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from nybble.errors import InputError
+
+Model = Annotated[str, Argument(help="A GGUF file, org/repo:TAG on the Hugging Face Hub, or a safetensors checkpoint.")]
+Device = Annotated[str, Option("--device", help="auto, cpu, cuda, cuda:N, xpu, or reference for plain PyTorch.")]
+Threads = Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads. [default: one a core]")]
+Context = Annotated[
+    int | None,
+    Option(
+        "-c", "--ctx-size", "--context", min=1, help="Most tokens in a sequence. [default: the model's, if it fits]"
+    ),
+]
+KvType = Annotated[
+    Literal["f32", "f16", "bf16", "q8_0", "q5_0", "q4_0", "iq4_nl"],
+    Option("-ctk", "--kv-type", case_sensitive=False, help="The type of the cache's keys and values."),
+]
+Precision = Annotated[
+    Literal["fast", "bf16", "tf32", "f32"], Option("--precision", help="How far activations may be narrowed.")
+]
+Deterministic = Annotated[
+    bool, Option("--deterministic", help="On a GPU, give the same bits in any batch. A CPU always does.")
+]
+Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file's text, the same with or without a byte order mark or CRLF line ends."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None

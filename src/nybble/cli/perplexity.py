@@ -1,0 +1,98 @@
+"""`nybble perplexity`: how well a model predicts a text, by the method of llama.cpp's `llama-perplexity`."""
+
+import json
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import nybble
+from nybble.cli import options
+from nybble.errors import InputError
+from nybble.progress import progress
+
+if TYPE_CHECKING:
+    from nybble import LLM
+    from nybble.text import Tokenizer
+
+
+def perplexity(
+    model: options.Model,
+    file: Annotated[Path, Option("-f", "--file", help="The text, in UTF-8.")],
+    context: Annotated[int, Option("-c", "--ctx-size", "--context", min=4, help="Tokens in a chunk.")] = 512,
+    chunks: Annotated[int | None, Option(min=1, help="Use at most this many chunks.")] = None,
+    base: Annotated[
+        str | None, Option(metavar="MODEL", help="Also measure KL divergence from this model, with an f16 cache.")
+    ] = None,
+    kv_type: options.KvType = "f16",
+    device: options.Device = "auto",
+    precision: options.Precision = "fast",
+    base_precision: Annotated[bool, Option("--exact-base", help="Run the base in float32, its cache too.")] = False,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure perplexity on a text, and KL divergence from another model."""
+    text = options.read_text(file).removesuffix("\n")
+    with ExitStack() as stack:
+        shared = {"reuse_prefixes": False, "cache_tokens": context, "threads": threads}
+        llm = stack.enter_context(nybble.load(model, device, context, kv_type, precision, **shared))
+        pieces = cut(llm.tokenizer, text, context)[:chunks]
+        reference = None
+        if base is not None:
+            types = ("f32", "f32") if base_precision else ("f16", precision)
+            reference = stack.enter_context(nybble.load(base, device, context, *types, **shared))
+            if _vocabulary(reference) != _vocabulary(llm):
+                raise InputError(f"{base} has another vocabulary than {model}, so the two cannot be compared")
+        results = measure(llm, pieces, reference)
+    if as_json:
+        print(json.dumps(results))
+        return
+    print(f"perplexity {results['perplexity']:.4f} +/- {results['error']:.4f} over {results['tokens']} tokens")
+    if reference:
+        print(f"base perplexity {results['base_perplexity']:.4f}")
+        print(f"mean KL divergence {results['kl']:.6f} +/- {results['kl_error']:.6f}")
+        print(f"same likeliest token {results['same_top']:.2%}")
+
+
+def cut(tokenizer: "Tokenizer", text: str, context: int) -> list[list[int]]:
+    """The text's whole chunks. If the model wants a BOS token, that takes the place of each one's first."""
+    tokens = tokenizer.encode(text, bos=tokenizer.adds_bos)
+    if len(tokens) < context:
+        raise InputError(f"the text has {len(tokens)} tokens, and one chunk takes {context}")
+    starts = range(0, len(tokens) - context + 1, context)
+    return [[tokens[0 if tokenizer.adds_bos else start], *tokens[start + 1 : start + context]] for start in starts]
+
+
+def measure(llm: "LLM", chunks: list[list[int]], base: "LLM | None") -> dict[str, float]:
+    """Scores the second half of each chunk, so that every token has at least half a chunk before it."""
+    losses, base_losses, divergences, agreements = [], [], [], []
+    with progress("Measuring", len(chunks)) as advance:
+        for chunk in chunks:
+            half = len(chunk) // 2
+            targets = (range(len(chunk) - half - 1), chunk[half + 1 :])
+            scores = llm.logits(chunk[:-1], half).log_softmax(-1)
+            losses += (-scores[targets]).tolist()
+            if base:
+                truth = base.logits(chunk[:-1], half).log_softmax(-1)
+                base_losses += (-truth[targets]).tolist()
+                agreements += (truth.argmax(-1) == scores.argmax(-1)).tolist()
+                divergences += scores.neg_().add_(truth).mul_(truth.exp_()).sum(-1).tolist()
+            advance(1)
+    loss, error = _mean_and_error(losses)
+    results = {"perplexity": math.exp(loss), "error": math.exp(loss) * error, "tokens": len(losses)}
+    if base:
+        results["kl"], results["kl_error"] = _mean_and_error(divergences)
+        results["base_perplexity"] = math.exp(_mean_and_error(base_losses)[0])
+        results["same_top"] = _mean_and_error(agreements)[0]
+    return results
+
+
+def _mean_and_error(values: list[float]) -> tuple[float, float]:
+    mean = math.fsum(values) / len(values)
+    return mean, math.sqrt(math.fsum((value - mean) ** 2 for value in values) / len(values) / max(len(values) - 1, 1))
+
+
+def _vocabulary(llm: "LLM") -> tuple[int, list[str]]:
+    return llm.vocabulary_size, llm.tokenizer.vocabulary.tokens

@@ -1,0 +1,82 @@
+"""Holds generation to a JSON schema, a regular expression or a grammar, through llguidance."""
+
+import json
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+
+from nybble.engine.options import Sampling
+from nybble.engine.sampler import Logits
+from nybble.errors import InputError
+from nybble.text import Tokenizer
+
+_SPECIAL = b"\xff"  # how llguidance marks a token that is not text
+# Unbounded whitespace lets a small model fill its whole reply with it.
+_JSON_OPTIONS: Any = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "lenient": False, "coerce_one_of": False}
+
+
+class Constraint:
+    """One request's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        self._check()
+
+    def mask(self, logits: Logits) -> None:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
+        self._check()
+        np.putmask(logits, allowed == 0, -np.inf)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise _refusal(self._matcher.get_error())
+
+
+class Grammars:
+    """Compiles constraints for one vocabulary."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        if not tokenizer.stop_ids:
+            raise InputError("json_schema, regex and grammar need a model with a vocabulary and an end-of-text token")
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), size, sorted(tokenizer.stop_ids))
+
+    def compile(self, options: Sampling) -> Constraint:
+        try:
+            grammar = _grammar(options)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise _refusal(str(error)) from None
+        return Constraint(LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)))
+
+
+def _grammar(options: Sampling) -> str:
+    if options.regex is not None:
+        return grammar_from("regex", options.regex)
+    if options.grammar is not None:
+        return grammar_from("gbnf", options.grammar)
+    schema = options.json_schema
+    text = schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(schema)
+    return LLMatcher.grammar_from_json_schema(text, overrides=_JSON_OPTIONS)
+
+
+def _refusal(message: str) -> InputError:
+    return InputError(f"the schema or grammar cannot be enforced: {' '.join(message.split()):.300}")
+
+
+class _Vocabulary:
+    """A tokenizer, as llguidance wants one."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), tokenizer.bos_id
+        self.tokens = [
+            tokenizer.token_bytes(token) or _SPECIAL + tokenizer.token_bytes(token, special=True)
+            for token in range(len(tokenizer))
+        ]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode(text.decode())

@@ -1,0 +1,240 @@
+"""The engine's thread: takes requests, launches steps, and hands out their results."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from nybble.backends.records import CacheType
+from nybble.engine.cache import Cache
+from nybble.engine.device_sampler import GREEDY, Settings, settings_for
+from nybble.engine.job import Chunk
+from nybble.engine.request import FinishReason, Reading, Request, Task
+from nybble.engine.runner import Runner
+from nybble.engine.sampler import check_peak
+from nybble.engine.scheduler import Scheduler
+from nybble.engine.sizing import Pace, Sizes
+from nybble.engine.step import Picks
+from nybble.errors import Error, ResourceError
+from nybble.models import Model
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    free_pages: int  # those that only keep a prefix for reuse included
+    total_pages: int
+    # The rest count from the start.
+    preemptions: int
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt tokens
+    generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int  # of the drafted tokens
+
+
+class _Flight(NamedTuple):
+    """A step that has been launched, and ways to wait for its results."""
+
+    chunks: list[Chunk]
+    picks: Callable[[], Picks] | None
+    logits: dict[Task, Callable[[], Tensor]]  # of the tasks that need them on the host
+
+
+class Engine:
+    """`submit`, `cancel`, `stats` and `close` are for any thread. All else happens on the engine's own."""
+
+    def __init__(
+        self, model: Model, kv_type: CacheType, sizes: Sizes, pace: Pace, *, speculate: bool, reuse_prefixes: bool
+    ) -> None:
+        self._backend, self._vocabulary = model.backend, model.vocabulary_size
+        self._queued, self._speculate = pace.queued, speculate
+        self._runner = Runner(model, kv_type, sizes, pace)
+        self._cache = Cache(model.windows, sizes.pages, sizes.slots, reuse_prefixes)
+        self._scheduler = Scheduler(self._cache, pace.chunk, sizes.sequences)
+        self._flight: _Flight | None = None
+        self._prompt_tokens = self._cached_tokens = self._generated = self._drafted = self._accepted = 0
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._closing = threading.RLock()  # a garbage collection may close the engine in the middle of a `submit`
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._serve, name="nybble engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        """The tasks arrive together, so that the same call on an idle engine runs the same steps."""
+        with self._closing:
+            if self._is_closed:
+                raise Error("the model is closed")
+            self._inbox.put(partial(self._add, tasks))
+
+    def cancel(self, task: Task) -> None:
+        self._inbox.put(partial(self._finish, task, "cancelled"))
+
+    def stats(self) -> Stats:
+        scheduler, pools = self._scheduler, self._cache.pools
+        load = len(scheduler.running), len(scheduler.waiting)
+        pages = sum(pool.available for pool in pools), sum(pool.size for pool in pools)
+        tokens = self._prompt_tokens, self._cached_tokens, self._generated, self._drafted, self._accepted
+        return Stats(*load, *pages, scheduler.preemptions, *tokens)
+
+    def close(self) -> None:
+        """Cancels all requests, and ends the thread after its current step."""
+        with self._closing:
+            self._is_closed = True
+            self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    @torch.inference_mode()
+    def _serve(self) -> None:
+        if self._backend.device.index is not None:
+            torch.accelerator.set_device_index(self._backend.device.index)  # each thread has its own
+        scheduler = self._scheduler
+        while True:
+            if (scheduler.running or scheduler.waiting or self._flight) and self._inbox.empty():
+                try:
+                    self._step()
+                except Exception as error:  # not one request's doing: a lost device, for one
+                    self._finish_all("error", _as_error(error))
+            elif command := self._inbox.get():
+                command()
+            else:
+                self._finish_all("cancelled")
+                del self._runner  # frees the cache and the weights
+                return
+
+    def _add(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            self._scheduler.waiting.append(task)
+            if task.wanted >= task.limit:
+                self._finish(task, "length")
+
+    def _step(self) -> None:
+        """On a queued device, launches the next step before it waits for the last, so that the device never idles."""
+        if self._flight and self._draft():
+            self._land()  # a draft has to start from the newest token
+        chunks = self._scheduler.plan()
+        if len(chunks) == 1 and chunks[0].end - chunks[0].start == chunks[0].rows == 1 and not self._flight:
+            chunks = [self._scheduler.with_draft(chunks[0], self._draft())]
+        launched = self._launch(chunks) if chunks else None
+        self._land()
+        self._flight = launched
+        if launched and (launched.logits or chunks[0].draft or not self._queued):
+            self._land()
+
+    def _draft(self) -> tuple[int, ...]:
+        """Only for a request that runs alone: a batch already makes use of a step's spare arithmetic."""
+        running = self._scheduler.running
+        if self._speculate and len(running) == 1 and isinstance(running[0], Request):
+            return running[0].drafter.propose()
+        return ()
+
+    def _launch(self, chunks: list[Chunk]) -> _Flight | None:
+        while self._cache.copies:
+            self._runner.state.copy_slot(*self._cache.copies.pop(0))
+        tasks = cast(list[Task], [chunk.job for chunk in chunks])
+        pickers = [
+            task if self._queued and isinstance(task, Request) and not task.needs_logits else None for task in tasks
+        ]
+        settings: list[Settings] = []
+        if any(picker and chunk.rows for picker, chunk in zip(pickers, chunks, strict=True)):
+            settings = [
+                settings_for(picker.sampler, self._vocabulary, position + 1) if picker else GREEDY
+                for picker, chunk in zip(pickers, chunks, strict=True)
+                for position in range(chunk.end - chunk.rows, chunk.end)
+            ]
+        try:
+            logits, picks = self._runner.launch(chunks, settings)
+        except Exception as error:
+            self._blame_largest(chunks, _as_error(error))
+            return None
+        self._scheduler.advance(chunks)
+        downloads, row = {}, 0
+        for task, picker, chunk in zip(tasks, pickers, chunks, strict=True):
+            if chunk.rows:
+                task.unread += 1
+                if not picker:
+                    downloads[task] = self._backend.download(logits[row : row + chunk.rows])
+            row += chunk.rows
+        return _Flight(chunks, picks, downloads)
+
+    def _blame_largest(self, chunks: list[Chunk], error: Error) -> None:
+        """A step that fails, for want of memory say, ends one request. The others start again from what is sound."""
+        culprit = max(reversed(chunks), key=lambda chunk: chunk.end - chunk.start)
+        for chunk in reversed(chunks):
+            if chunk is not culprit:
+                self._scheduler.preempt(chunk.job)
+        self._finish(cast(Task, culprit.job), "error", error)
+
+    def _land(self) -> None:
+        """Waits for the step in flight, if any, and gives each task its results."""
+        flight, self._flight = self._flight, None
+        if not flight:
+            return
+        picks, row = flight.picks() if flight.picks else Picks([], []), 0
+        for chunk in flight.chunks:
+            task = cast(Task, chunk.job)
+            if chunk.rows and not task.is_closed:
+                task.unread -= 1
+                try:
+                    if isinstance(task, Request):
+                        self._extend(task, chunk, flight.logits.get(task), picks, row)
+                    else:
+                        cast(Reading, task).take(flight.logits[task]())
+                except Exception as error:
+                    self._finish(task, "error", _as_error(error))
+                if task.finish_reason:
+                    self._finish(task, task.finish_reason)
+            row += chunk.rows
+
+    def _extend(
+        self, request: Request, chunk: Chunk, download: Callable[[], Tensor] | None, picks: Picks, row: int
+    ) -> None:
+        """Takes the token of each row whose guesses were all right. So a draft changes no token, only the speed."""
+        logits = download().numpy() if download else None
+        if len(request.tokens) == request.prompt_length:
+            self._prompt_tokens += request.prompt_length
+            self._cached_tokens += request.cached_tokens or 0
+        for right in range(chunk.rows):
+            if logits is None:
+                check_peak(picks.peaks[row + right])
+                request.append(picks.tokens[row + right])
+            else:
+                request.append_from(logits[right])
+            self._generated += 1
+            if request.finish_reason or chunk.draft[right : right + 1] != (request.tokens[-1],):
+                break
+        if chunk.draft:
+            self._scheduler.settle_draft(chunk, right)
+            request.drafter.report(right)
+            self._drafted += len(chunk.draft)
+            self._accepted += right
+
+    def _finish(self, task: Task, reason: FinishReason, error: Error | None = None) -> None:
+        if not task.is_closed:
+            self._scheduler.remove(task, spoilt=error is not None)
+            task.close(reason, error)
+
+    def _finish_all(self, reason: FinishReason, error: Error | None = None) -> None:
+        self._flight = None
+        for task in [*self._scheduler.running, *self._scheduler.waiting]:
+            self._finish(cast(Task, task), reason, error)
+
+
+def _as_error(cause: Exception) -> Error:
+    if isinstance(cause, Error):
+        return cause
+    detail = str(cause).strip().partition("\n")[0]
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in detail:
+        error: Error = ResourceError(f"out of memory: {detail}")
+    else:
+        error = Error(f"{type(cause).__name__}: {detail}")
+    error.__cause__ = cause
+    return error

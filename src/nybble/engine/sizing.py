@@ -1,0 +1,81 @@
+"""How large the cache and the steps are, for a model on a device."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import torch
+
+from nybble.backends.records import PAGE, CacheType
+from nybble.engine.cache import pages_for
+from nybble.engine.options import check_integer
+from nybble.errors import InputError, ResourceError
+from nybble.models import Model
+
+_DEFAULT_SHARE = 0.5  # of free memory; the rest is for activations, other models and the caller
+_BATCH_TOKENS = 65536  # the default cache holds this much even if the context is shorter, for batches
+_SLOT_SHARE = 0.25  # of the cache's memory, at most
+_CHECKPOINTS = 16
+_FULL_WINDOWS = 16  # a sliding pool has room for this many sequences that are longer than the window
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How steps are shaped to suit a kind of device."""
+
+    chunk: int  # most tokens in a step
+    recorded: int  # most tokens in a recorded step
+    queued: bool  # the device works behind the host, and a few more tokens in a step cost it almost nothing
+
+
+def pace_for(device: torch.device) -> Pace:
+    return Pace(512, 64, queued=False) if device.type == "cpu" else Pace(4096, 1024, queued=True)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    context: int
+    sequences: int
+    pages: tuple[int, ...]  # for each kind of attention, without the spare
+    slots: int
+
+
+def choose_sizes(
+    model: Model, kv_type: CacheType, chunk: int, sequences: int, context: int | None, cache_tokens: int | None
+) -> Sizes:
+    """Sizes that were asked for are met or refused. The others shrink to a share of the free memory."""
+    free, page_bytes = model.backend.free_memory(), model.page_bytes(kv_type)
+    slots = 0
+    if model.is_recurrent:
+        slots = max(2, min(sequences + _CHECKPOINTS, int(free * _DEFAULT_SHARE * _SLOT_SHARE) // model.slot_bytes))
+
+    def pools(pages: int) -> tuple[int, ...]:
+        return tuple(min(pages, _sliding_pages(w, chunk, sequences)) if w else pages for w in model.windows)
+
+    def cost(pages: int) -> int:
+        paged = sum((count + 1) * size for count, size in zip(pools(pages), page_bytes, strict=True))
+        return paged + (slots + 1) * model.slot_bytes
+
+    pages = pages_for(cache_tokens or context or 1)
+    if cost(pages) > free:
+        raise ResourceError(
+            f"a cache of {pages * PAGE:,} tokens needs {cost(pages) / 1e9:,.2f} GB, and {model.backend.device} has"
+            f" {free / 1e9:,.2f} GB free: use a shorter context or a smaller kv_type"
+        )
+    if cache_tokens is None:
+        longest = pages_for(context or model.context_length)
+        wanted = max(longest, min(sequences * longest, pages_for(_BATCH_TOKENS)))
+        pages = max(pages, bisect_right(range(1, wanted + 1), free * _DEFAULT_SHARE, key=cost))
+    return Sizes(int(context or min(model.context_length, pages * PAGE)), sequences, pools(pages), slots)
+
+
+def check_sizes(context: int | None, cache_tokens: int | None, max_sequences: int, chunk: int | None) -> None:
+    check_integer("context", context, 1, 2**31 - 1, optional=True)
+    check_integer("cache_tokens", cache_tokens, 1, 2**31 - 1, optional=True)
+    check_integer("max_sequences", max_sequences, 1, 1024)
+    check_integer("chunk", chunk, 1, 65536, optional=True)
+    if context and cache_tokens and cache_tokens < context:
+        raise InputError(f"cache_tokens is {cache_tokens}, less than one context of {context} tokens")
+
+
+def _sliding_pages(window: int, chunk: int, sequences: int) -> int:
+    return pages_for(chunk) + max(_FULL_WINDOWS * (pages_for(window) + 1), 4 * sequences)

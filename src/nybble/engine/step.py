@@ -1,0 +1,153 @@
+"""One shape of step: where its inputs lie, how they are filled, and what runs on them.
+
+All inputs lie in one int32 buffer on the device, so a step needs one upload. The buffer starts with the last step's
+picks. Tokens are gathered from it by address, so a step can be launched before the host has seen them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nybble.backends.records import Batch
+from nybble.engine import device_sampler
+from nybble.engine.device_sampler import Settings
+from nybble.engine.job import Chunk, Job
+from nybble.engine.pool import SPARE
+from nybble.models import Model, State
+
+_ALIGNMENT = 4  # in words: kernels are specialised on whether a pointer is a multiple of 16 bytes
+_PICK_WORDS = 3  # an int64 token and a float32 peak; all the tokens come first
+
+
+class Shape(NamedTuple):
+    """All that a recording fixes. The counts include padding."""
+
+    tokens: int
+    sequences: int
+    longest: int
+    columns: int  # of the page tables
+    rows: int  # of logits
+    picks: bool  # whether the device picks a token for each row
+    ranks: int | None  # see `device_sampler.pick`
+
+
+class Picks(NamedTuple):
+    tokens: list[int]
+    peaks: list[float]
+
+
+def allocate_buffer(model: Model, largest: Shape) -> Tensor:
+    words = _aligned(_PICK_WORDS * largest.rows) + _layout(largest, len(model.windows))[1]
+    return torch.zeros(words, dtype=torch.int32, device=model.backend.device)
+
+
+class Step:
+    def __init__(self, model: Model, state: State, buffer: Tensor, shape: Shape) -> None:
+        self._model, self._state, self._buffer, self._shape = model, state, buffer, shape
+        fields, words = _layout(shape, len(model.windows))
+        self._host = np.zeros(words, np.int32)
+        self._device = buffer[-words:]
+        self._tokens_at = len(buffer) - words + fields["tokens"].start
+        self._fields = {name: self._host[span] for name, span in fields.items()}
+        self._inputs = inputs = {name: self._device[span] for name, span in fields.items()}
+        self._tables = [self._fields[f"pages {kind}"].reshape(-1, shape.columns) for kind in range(len(model.windows))]
+        self._settings = self._fields["settings"].view(np.float32).reshape(-1, len(Settings._fields))
+        self._batches = [
+            Batch(inputs["positions"], inputs["owners"], inputs["starts"], pages, inputs["slots"], shape.longest)
+            for pages in (inputs[f"pages {kind}"].view(-1, shape.columns) for kind in range(len(model.windows)))
+        ]
+        self._picks = buffer[: _PICK_WORDS * shape.rows]
+        self._run: Callable[[], Tensor] = self._forward
+        self._uses = 0
+
+    def launch(self, chunks: Sequence[Chunk], settings: Sequence[Settings], last_rows: Mapping[Job, int]) -> Tensor:
+        """Returns the logits. `last_rows` says where each unread token lies among the last step's picks."""
+        self._fill(chunks, last_rows)
+        if self._shape.ranks is not None:
+            self._settings[: len(settings)] = settings
+        self._model.backend.upload(self._host, self._device)
+        self._uses += 1
+        if self._uses == 2:  # a shape that comes only once is not worth recording
+            self._run = self._model.backend.recorded(self._forward)
+        return self._run()
+
+    def download_picks(self) -> Callable[[], Picks]:
+        download, split = self._model.backend.download(self._picks), 2 * self._shape.rows
+
+        def wait() -> Picks:
+            words = download().numpy()
+            return Picks(words[:split:2].tolist(), words[split:].view(np.float32).tolist())
+
+        return wait
+
+    def _fill(self, chunks: Sequence[Chunk], last_rows: Mapping[Job, int]) -> None:
+        shape, fields = self._shape, self._fields
+        tokens: list[int] = []
+        positions: list[int] = []
+        owners: list[int] = []
+        rows: list[int] = []
+        starts, slots = [0], [SPARE] * shape.sequences
+        addresses = list(range(self._tokens_at, self._tokens_at + shape.tokens))
+        for owner, (job, start, end, row_count, draft) in enumerate(chunks):
+            tokens += job.tokens[start:end]
+            tokens += draft
+            if end > len(job.tokens) + len(draft):
+                addresses[len(tokens)] = 2 * last_rows[job]
+                tokens.append(0)
+            positions += range(start, end)
+            owners += [owner] * (end - start)
+            rows += range(len(tokens) - row_count, len(tokens))
+            starts.append(len(tokens))
+            slots[owner] = job.slot
+            for table, pages in zip(self._tables, job.tables, strict=True):
+                table[owner, : len(pages)] = pages[: shape.columns]
+        # Padding is one-token sequences in a decode step, and otherwise a single one. It lies in the spare page.
+        for owner in range(len(chunks), shape.sequences):
+            length = 1 if shape.longest == 1 else shape.tokens - len(tokens)
+            tokens += [0] * length
+            positions += range(length)
+            owners += [owner] * length
+            starts.append(len(tokens))
+        if len(chunks) < shape.sequences:
+            for table in self._tables:
+                table[len(chunks) :] = SPARE
+        fields["tokens"][:], fields["addresses"][:], fields["positions"][:] = tokens, addresses, positions
+        fields["owners"][:], fields["starts"][:], fields["slots"][:] = owners, starts, slots
+        fields["rows"][: len(rows)] = rows
+
+    def _forward(self) -> Tensor:
+        model, shape, inputs, apply = self._model, self._shape, self._inputs, self._model.backend.apply
+        tokens = apply(_gather, self._buffer, inputs["addresses"]) if shape.picks else inputs["tokens"]
+        hidden = model.hidden(tokens, self._batches, self._state)
+        if not shape.rows:
+            return hidden
+        logits = model.logits(hidden if shape.rows == shape.tokens else apply(_gather, hidden, inputs["rows"]))
+        if shape.picks:
+            settings = inputs["settings"].view(torch.float32).view(shape.rows, -1)
+            picked, peaks = self._picks.split(2 * shape.rows)
+            pick = partial(device_sampler.pick, ranks=shape.ranks)
+            apply(pick, logits, settings, peaks.view(torch.float32), picked.view(torch.int64))
+        return logits
+
+
+def _gather(source: Tensor, indices: Tensor) -> Tensor:
+    return source.index_select(0, indices)
+
+
+def _layout(shape: Shape, kinds: int) -> tuple[dict[str, slice], int]:
+    """Each input's place, and the words that they take in all."""
+    sizes = dict.fromkeys(("tokens", "addresses", "positions", "owners"), shape.tokens)
+    sizes |= {"starts": shape.sequences + 1, "slots": shape.sequences}
+    sizes |= {"rows": shape.rows, "settings": shape.rows * len(Settings._fields)}
+    sizes |= {f"pages {kind}": shape.sequences * shape.columns for kind in range(kinds)}
+    *starts, words = accumulate(map(_aligned, sizes.values()), initial=0)
+    return {name: slice(start, start + sizes[name]) for name, start in zip(sizes, starts, strict=True)}, words
+
+
+def _aligned(words: int) -> int:
+    return words + -words % _ALIGNMENT
