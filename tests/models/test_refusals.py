@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -109,6 +111,12 @@ def test_too_little_memory_gives_both_numbers(refusal):
             return 100
 
     assert "take 1 MB, and 0 MB are free" in refusal(backend=Small(REFERENCE.device))
+
+
+def test_running_out_while_loading_is_the_same_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(ReferenceBackend, "store", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(nybble.ResourceError, match="too little memory"):
+        models.load(gguf.open(tiny_model(tmp_path / "m.gguf")), REFERENCE)
 
 
 def test_harmless_keys_pass(tmp_path):

@@ -40,9 +40,10 @@ class Decoder:
 
     def build(self) -> Model:
         weights, shape = self.weights, (self.vocabulary, self.width)
+        # The largest tensors come first: each is held twice for a moment, and little else is resident yet.
         embedding = weights.matrix("token_embd.weight", *shape)
-        layers = tuple(layer for index in range(self.depth) for layer in self.block(index))
         output = weights.matrix("output.weight", *shape) if weights.has("output.weight") else embedding
+        layers = tuple(layer for index in range(self.depth) for layer in self.block(index))
         if not self.caches:
             raise UnsupportedError("the model has no attention layer")
         return Model(

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
+
 from nybble import backends
 from nybble.backends import Backend
 from nybble.errors import FormatError, ResourceError, UnsupportedError
@@ -54,14 +56,19 @@ def load(file: File, backend: Backend, context: int | None = None) -> Model:
         needed = sum(tensor.nbytes for tensor in used_tensors(file.metadata, file.tensors))
     except FormatError as error:
         raise type(error)(f"{file.path}: {error}") from None
-    if needed > (free := backend.free_memory()):
-        raise ResourceError(
-            f"too little memory on {backend.device}: the weights of {file.path.name} take {needed / 1e6:,.0f} MB, "
-            f"and {free / 1e6:,.0f} MB are free"
-        )
-    with progress(f"Loading {file.path.name}", needed) as advance:
-        vocabulary = _vocabulary_size(file.metadata, file.tensors)
-        return _decoder(file.metadata, Reader(backend, file, advance), vocabulary, context).build()
+    free = backend.free_memory()
+    too_little = ResourceError(
+        f"too little memory on {backend.device}: the weights of {file.path.name} take {needed / 1e6:,.0f} MB, "
+        f"and {free / 1e6:,.0f} MB are free"
+    )
+    if needed > free:
+        raise too_little
+    try:
+        with progress(f"Loading {file.path.name}", needed) as advance:
+            vocabulary = _vocabulary_size(file.metadata, file.tensors)
+            return _decoder(file.metadata, Reader(backend, file, advance), vocabulary, context).build()
+    except (MemoryError, torch.OutOfMemoryError):  # reordered weights take a little more than the file's
+        raise too_little from None
 
 
 def used_tensors(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> list[TensorInfo]:

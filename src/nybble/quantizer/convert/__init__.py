@@ -46,7 +46,7 @@ def _encoded(checkpoint: Checkpoint, tensor: gguf.TensorInfo) -> Iterator[NDArra
 
     columns = tensor.shape[-1]
     largest = torch.finfo(torch.float32 if tensor.format.name in ("F32", "BF16") else torch.float16).max
-    for rows in checkpoint.values(tensor.name).view(-1, columns).split(max(1, _WEIGHTS_AT_ONCE // columns)):
+    for rows in torch.split(checkpoint.values(tensor.name).view(-1, columns), max(1, _WEIGHTS_AT_ONCE // columns)):
         if not rows.abs().max().item() <= largest:
             raise FormatError(f"tensor {tensor.name!r} holds a NaN, or a weight too large for {tensor.format.name}")
         yield quantize(rows.float().numpy(), GGMLQuantizationType(tensor.type_id))

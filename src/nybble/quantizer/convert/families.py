@@ -15,7 +15,7 @@ from nybble.quantizer.convert.sources import Source
 
 def _transposed(values: Tensor, axis: int, *grid: int) -> Tensor:
     """Sees one axis as [..., a, b, c], and swaps a and b."""
-    return values.unflatten(axis, (-1, *grid)).transpose(axis + 1, axis + 2).reshape(values.shape)
+    return torch.unflatten(values, axis, (-1, *grid)).transpose(axis + 1, axis + 2).reshape(values.shape)
 
 
 def _plus_one(source: Source) -> Source:

@@ -48,7 +48,7 @@ def tokenizer_metadata(folder: Path, family: Family, size: int) -> dict[str, Any
         if keys["model"] == "llama" and config.get("add_prefix_space") is False:
             keys["add_space_prefix"] = False
         keys |= _roles(folder, family, config, keys["tokens"])
-        keys["add_bos_token"] = _adds_bos(fast, config)
+        keys["add_bos_token"] = keys["model"] == "gemma4" or _adds_bos(fast, config)  # Gemma 4 fails without one
         return {PREFIX + key: value for key, value in keys.items()} | _templates(folder, config)
     except (KeyError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise FormatError(f"the tokenizer's files are damaged: {error!r:.100}") from error
@@ -133,7 +133,7 @@ def _roles(folder: Path, family: Family, config: dict[str, Any], tokens: list[st
     named = read_json(folder / "special_tokens_map.json") | config
 
     def candidates(role: str) -> list[int]:
-        name = named.get(f"{role}_token")
+        name = named.get(f"{role}_token") or ""
         found = [ids.get(name["content"] if isinstance(name, dict) else name)]
         for source in (family.config.metadata, read_json(folder / "generation_config.json")):
             found += value if isinstance(value := source.get(f"{role}_token_id"), list) else [value]
