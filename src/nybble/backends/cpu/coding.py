@@ -1,0 +1,113 @@
+"""Activations in the form that a product reads.
+
+Each unit of 32 is a record. In the float coding that is the 32 numbers. Otherwise it is 32 int8 codes, their float32
+scale, and the sums that stand in for the weights' zero point (`starts`) and offsets (`sums`). Records are kept
+[chunks, tokens, units of a chunk], so a product that works through one chunk of K reads memory in order.
+"""
+
+from operator import add
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nybble.backends.cpu import maths
+from nybble.backends.cpu.isa import Avx2, Isa
+from nybble.backends.cpu.language import Array, Lanes, Pointer, Record, loop, when
+from nybble.backends.cpu.launch import Fixed, Launch
+from nybble.backends.cpu.panels import QUADS, groups_in, has_offsets
+from nybble.backends.cpu.runtime import empty
+from nybble.backends.cpu.values import F32, I8, I16, I32, Value, maximum, vector, where
+from nybble.backends.records import Norm, Precision
+from nybble.formats.layout import UNIT, Layout
+
+SCALE_AT, STARTS_AT = UNIT, UNIT + 4
+_LARGEST = 127
+
+
+class Coding(NamedTuple):
+    """How weights and activations meet. The integer methods all give the same sums, those of `code - centre`.
+
+    signed    the weights have the centre taken off
+    unsigned  each int32 sum starts at -centre times the sum of its activations
+    pairs     as unsigned, in two int16 lanes. They may wrap on the way, but a run of quads ends in range
+    """
+
+    method: Literal["float", "signed", "unsigned", "pairs"] = "float"
+    groups: int = 1  # scales in a unit of weights
+    run: int = QUADS
+    centre: int = 0
+    offsets: bool = False  # whether the weights have a part that is not a multiple of `code - centre`
+
+    @property
+    def has_starts(self) -> bool:
+        return self.method != "signed" and self.centre > 0
+
+    @property
+    def sums_at(self) -> int:
+        return STARTS_AT + 4 * (QUADS // self.run) * self.has_starts
+
+    @property
+    def record_bytes(self) -> int:
+        return 4 * UNIT if self.method == "float" else self.sums_at + 4 * self.groups * self.offsets
+
+    @property
+    def chunk(self) -> int:
+        """Units of a panel that, decoded, take half of a first-level cache at most."""
+        return 8 if self.method == "float" else 16
+
+
+def coding_for(isa: Isa, layout: Layout, precision: Precision) -> Coding:
+    if precision != "fast" or layout.kind == "float":
+        return Coding()
+    groups = groups_in(layout)
+    centre = (layout.largest + 1) // 2 if has_offsets(layout) and layout.largest > 15 else int(layout.zero)
+    method = "unsigned" if isa.unsigned_weights else "signed"
+    coding = Coding(method, groups, QUADS // groups, centre, has_offsets(layout) or centre != layout.zero)
+    if method == "signed" and isinstance(isa, Avx2) and 2 * layout.largest * _LARGEST < 2**15:
+        fitting = (2**15 - 1) // (2 * max(centre, layout.largest - centre) * _LARGEST)
+        return coding._replace(method="pairs", run=min(coding.run, 1 << fitting.bit_length() - 1))
+    return coding
+
+
+def encode(isa: Isa, x: Tensor, norm: Norm | None, coding: Coding) -> tuple[Tensor, Launch]:
+    """[T, k, K] -> the records of T * k tokens, and the launch that fills them."""
+    tokens, chunks = x.shape[0] * x.shape[1], -(-x.shape[2] // (UNIT * coding.chunk))
+    records = empty(chunks, tokens, coding.chunk * coding.record_bytes, dtype=torch.uint8)
+    return records, Launch(isa, _encode, tokens, x, norm, records, Fixed(coding))
+
+
+def _encode(isa: Isa, token: Value, x: Array, norm: Record, records: Array, coding: Coding) -> None:
+    row, columns = x[token // x.shape[1], token % x.shape[1]], x.shape[2]
+    factor = None if norm is None else maths.inverse_rms(row, norm.eps)
+
+    def write(unit: Value, part: Lanes) -> None:
+        values = row[part] if norm is None else row[part] * factor * norm.weight[part]
+        record = records[unit // coding.chunk, token].pointer + unit % coding.chunk * coding.record_bytes
+        if coding.method == "float":
+            record.store(values)
+        else:
+            _quantize(values, record, coding)
+
+    whole = columns // UNIT
+    for unit in loop(whole):
+        write(unit, Lanes(unit * UNIT, UNIT))
+    if coding.method == "float":
+        with when(columns % UNIT > 0):
+            write(whole, Lanes(whole * UNIT, UNIT, vector(range(UNIT), I32) < columns % UNIT))
+
+
+def _quantize(values: Value, record: Pointer, coding: Coding) -> None:
+    # Compared as integers, NaN is the largest magnitude. So it reaches the scale, and from there every output.
+    largest = maths.fold(values.view(I32) & 0x7FFFFFFF, maximum)[0].view(F32)
+    scale, codes = largest / _LARGEST, maths.rounded(values * where(largest > 1e-36, _LARGEST / largest, 0))
+    record.store(codes.to(I8))
+    record.store(scale, at=SCALE_AT)
+    if coding.has_starts:
+        for index, run in enumerate(codes.split(4 * coding.run)):
+            quad = maths.fold(run, add, 4)
+            start = (quad[::2] + quad[1::2]).to(I16) if coding.method == "pairs" else maths.total(quad)
+            record.store(start * -coding.centre, at=STARTS_AT + 4 * index)
+    if coding.offsets:
+        for index, group in enumerate(codes.split(UNIT // coding.groups)):
+            record.store(maths.total(group).to(F32) * scale, at=coding.sums_at + 4 * index)

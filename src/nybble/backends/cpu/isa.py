@@ -1,0 +1,168 @@
+"""The instruction sets: all that differs between processors."""
+
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import ClassVar
+
+from llvmlite import binding
+
+from nybble.backends.cpu.language import VOID, Pointer
+from nybble.backends.cpu.values import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    Value,
+    concat,
+    constant,
+    external,
+    minimum,
+    typed,
+    vector,
+    where,
+)
+
+
+@dataclass(frozen=True)
+class Isa:
+    """The generic form, which leaves the choice of instructions to LLVM and assumes no extension."""
+
+    name: ClassVar[str] = "generic"
+    machine: ClassVar[str] = ""  # any
+    features: ClassVar[tuple[str, ...]] = ()
+    register_bytes: ClassVar[int] = 16
+    tile: ClassVar[int] = 2  # how many vectors of 16 sums the registers hold, beside their operands
+    unsigned_weights: ClassVar[bool] = False  # what `dot4` takes
+
+    def runs_here(self) -> bool:
+        return self.machine in ("", HOST) and _host_features().issuperset(self.features)
+
+    def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
+        """To each int32 lane, adds the products of four bytes of weights with four signed bytes."""
+        products = ((weights.widen(I16) if self.unsigned_weights else weights.to(I16)) * x.to(I16)).to(I32)
+        return sum((products[byte::4] for byte in range(4)), sums)
+
+    def lookup(self, table: Sequence[int], nibbles: Value) -> Value:
+        """Bytes below 16 pick bytes of the table."""
+        choices = [constant(entry, I8, nibbles.lanes) for entry in table]
+        for bit in (1, 2, 4, 8):
+            is_set = nibbles & bit > 0
+            choices = [where(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+        return choices[0]
+
+    def gather(self, table: Pointer, indices: Value) -> Value:
+        return concat([table.load(I32, 1, at=4 * indices[lane]) for lane in range(indices.lanes)])
+
+    def from_half(self, bits: Value) -> Value:
+        """int16 -> float32"""
+        wide = bits.widen(I32)
+        moved = (wide & 0x7FFF) << 13
+        magnitude = where(moved >= 0x0F800000, moved | 0x7F800000, (moved.view(F32) * 2.0**112).view(I32))
+        return (magnitude | (wide & 0x8000) << 16).view(F32)
+
+    def to_half(self, x: Value) -> Value:
+        magnitude = x.view(I32) & 0x7FFFFFFF
+        normal = minimum(magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1) >> 13, 0x7C00)
+        subnormal = (magnitude.view(F32) + 0.5).view(I32) & 0x7FF
+        bits = where(magnitude > 0x7F800000, 0x7E00, where(magnitude < 113 << 23, subnormal, normal))
+        return (bits | x.view(I32) >> 16 & 0x8000).to(I16)
+
+    def pause(self) -> None:
+        """Tells the processor that a loop is only waiting."""
+
+    def _by_register(self, instruction: Callable[..., Value], *vectors: Value) -> Value:
+        """Applies an instruction to vectors of 64 bytes."""
+        pieces = [whole.split(whole.lanes * self.register_bytes // 64) for whole in vectors]
+        return concat([instruction(*registers) for registers in zip(*pieces, strict=True)])
+
+
+class _Extended(Isa):
+    """With instructions for float16."""
+
+    def from_half(self, bits: Value) -> Value:
+        return bits.view(F16).to(F32)
+
+    def to_half(self, x: Value) -> Value:
+        return x.to(F16).view(I16)
+
+
+class Avx2(_Extended):
+    name, machine, register_bytes, tile = "avx2", "x86_64", 32, 4
+    features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c", "bmi", "bmi2")
+
+    def dot2(self, weights: Value, x: Value) -> Value:
+        """To int16 lanes, the saturating sums of the products of two unsigned with two signed bytes."""
+        return self._by_register(partial(external, "llvm.x86.avx2.pmadd.ub.sw", typed(I16, 16)), weights, x)
+
+    def add_pairs(self, x: Value) -> Value:
+        """int16 -> int32"""
+        ones = constant(1, I16, x.lanes)
+        return self._by_register(partial(external, "llvm.x86.avx2.pmadd.wd", typed(I32, 8)), x, ones)
+
+    def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
+        # With the weights' signs moved to x, which is never -128, no pair of products saturates.
+        with_sign = partial(self._by_register, partial(external, "llvm.x86.avx2.psign.b", typed(I8, 32)))
+        return sums + self.add_pairs(self.dot2(with_sign(weights, weights), with_sign(x, weights)))
+
+    def lookup(self, table: Sequence[int], nibbles: Value) -> Value:
+        entries = vector([*table] * (self.register_bytes // 16), I8)
+        name = "llvm.x86.avx2.pshuf.b" if self.register_bytes == 32 else "llvm.x86.avx512.pshuf.b.512"
+        return self._by_register(partial(external, name, entries.ir.type, entries), nibbles)
+
+    def gather(self, table: Pointer, indices: Value) -> Value:
+        zeros, everywhere, name = constant(0, I32, 8), constant(-1, I32, 8), "llvm.x86.avx2.gather.d.d.256"
+        return concat(
+            [external(name, zeros.ir.type, zeros, table, part, everywhere, I8(4)) for part in indices.split(8)]
+        )
+
+    def pause(self) -> None:
+        external("llvm.x86.sse2.pause", VOID)
+
+
+class AvxVnni(Avx2):
+    name, unsigned_weights = "avx-vnni", True
+    features = (*Avx2.features, "avxvnni")
+
+    def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
+        name, result = f"llvm.x86.avx512.vpdpbusd.{8 * self.register_bytes}", typed(I32, self.register_bytes // 4)
+        return self._by_register(partial(external, name, result), sums, weights.view(I32), x.view(I32))
+
+
+class Avx512Vnni(AvxVnni):
+    name, register_bytes, tile = "avx512-vnni", 64, 8
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+
+class ArmDot(_Extended):
+    name, machine, tile = "arm-dot", "aarch64", 4
+    features = ("dotprod",)
+
+    def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
+        return self._by_register(
+            partial(external, "llvm.aarch64.neon.sdot.v4i32.v16i8", typed(I32, 4)), sums, weights, x
+        )
+
+    def lookup(self, table: Sequence[int], nibbles: Value) -> Value:
+        entries = vector(table, I8)
+        return self._by_register(partial(external, "llvm.aarch64.neon.tbl1.v16i8", entries.ir.type, entries), nibbles)
+
+    def pause(self) -> None:
+        external("llvm.aarch64.hint", VOID, I32(1))
+
+
+ALL = (Avx512Vnni(), AvxVnni(), Avx2(), ArmDot(), Isa())  # the fastest first
+HOST = platform.machine().replace("arm64", "aarch64")
+
+
+def supported() -> list[Isa]:
+    return [isa for isa in ALL if isa.runs_here()]
+
+
+@cache
+def _host_features() -> set[str]:
+    if platform.machine() == "arm64":  # macOS, where LLVM lists no features and every processor has this one
+        return {"dotprod"}
+    return {name for name, present in binding.get_host_cpu_features().items() if present}

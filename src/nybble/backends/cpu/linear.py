@@ -1,0 +1,169 @@
+"""Projections and norms. A task is one panel and a block of tokens that share an expert."""
+
+from collections.abc import Sequence
+from math import pi, sqrt
+from typing import NamedTuple
+
+from torch import Tensor
+
+from nybble.backends.cpu import experts, maths, products
+from nybble.backends.cpu.coding import Coding, coding_for, encode
+from nybble.backends.cpu.compiler import address_of
+from nybble.backends.cpu.isa import Isa
+from nybble.backends.cpu.language import Array, Lanes, Record, call, local, loop, scratch, strips, when
+from nybble.backends.cpu.launch import Launch
+from nybble.backends.cpu.panels import ROWS, grid_of, reorder_of
+from nybble.backends.cpu.runtime import empty, run
+from nybble.backends.cpu.values import I32, I64, Value, clamp, constant, fma, minimum
+from nybble.backends.records import CLAMP, CLAMPED_SLOPE, Activation, Norm, Precision, Projection, Routing
+from nybble.formats.layout import UNIT
+
+BLOCK = 128  # tokens that share the decoding of a panel
+
+
+class _Product(NamedTuple):
+    """A projection, with its activations and the routines that multiply them."""
+
+    panels: Tensor  # [experts, panels, bytes]
+    grid: Tensor
+    records: Tensor  # [chunks, tokens, bytes]
+    units: int
+    chunk: int
+    matvec: int
+    unpack: int
+    matmul: int
+    bias: Tensor | None  # [experts, N]
+    scale: Tensor | None  # [experts]
+
+
+def project(
+    isa: Isa,
+    precision: Precision,
+    x: Tensor,
+    outputs: Sequence[Sequence[Projection]],
+    activation: Activation | None,
+    norm: Norm | None,
+    residual: Tensor | None,
+    routing: Routing | None,
+) -> Tensor:
+    """The outputs side by side. Each is one projection or, with an activation, a gate and an up."""
+    x = x[:, None] if x.ndim == 2 else x
+    visits = len(x) if routing is None else routing.ids.numel()
+    preparation: list[Launch] = []
+    encoded: dict[Coding, Tensor] = {}
+
+    def product(projection: Projection) -> _Product:
+        matrix, bias, scale = projection
+        layout = reorder_of(matrix.format).layout
+        coding = coding_for(isa, layout, precision)
+        if coding not in encoded:
+            encoded[coding], launch = encode(isa, x, norm, coding)
+            preparation.append(launch)
+        return _Product(
+            matrix.streams[0],
+            grid_of(matrix.format),
+            encoded[coding],
+            -(-matrix.columns // UNIT),
+            coding.chunk,
+            address_of(products.matvec, isa, layout, coding),
+            address_of(products.unpack, isa, layout, coding),
+            address_of(products.matmul, isa, coding),
+            bias[None] if bias is not None and bias.ndim == 1 else bias,
+            scale,
+        )
+
+    schedule, blocks = None, -(-visits // BLOCK)
+    if routing is not None:
+        schedule, launch = experts.schedule(isa, routing.ids, outputs[0][0].matrix.shape[0], x.shape[1], BLOCK)
+        blocks = len(schedule.blocks)
+        preparation.append(launch)
+
+    out, launches, first = empty(visits, sum(parts[0].matrix.rows for parts in outputs)), [], 0
+    for parts in outputs:
+        rows, factors = parts[0].matrix.rows, list(map(product, parts))
+        arguments = factors, activation, schedule, blocks, residual, out, first, rows
+        launches.append(Launch(isa, _project, blocks * -(-rows // ROWS), *arguments))
+        first += rows
+    run(isa, preparation, launches)
+    return out if routing is None else out.view(*routing.ids.shape, first)
+
+
+def _project(
+    isa: Isa,
+    task: Value,
+    factors: list[Record],
+    activation: Activation | None,
+    schedule: Record,
+    blocks: Value,
+    residual: Array | None,
+    out: Array,
+    first_column: Value,
+    rows: Value,
+) -> None:
+    stack, panels, _ = factors[0].panels.shape
+    block, panel = task // panels, task % panels
+    if schedule is None:
+        size = (out.shape[0] + blocks * isa.tile - 1) // (blocks * isa.tile) * isa.tile
+        expert, first, count = constant(0, I64), block * size, minimum(out.shape[0] - block * size, size)
+        tokens = local(BLOCK, dtype=I32)
+        for member in loop(count):
+            tokens[member] = first + member
+    else:
+        expert, first, count = (schedule.blocks[block, column] for column in range(3))
+        tokens = (schedule.tokens.pointer + 4 * first).array(I32, BLOCK)
+
+    chunk, sums = scratch(products.UNPACKED_BYTES), [local(BLOCK, ROWS) for _ in factors]
+    for product, totals in zip(factors, sums, strict=True):
+        for member in loop(count):
+            totals[member, Lanes()] = 0
+        with when((count > 0) & (expert < stack)):
+            weights, grid, records = product.panels[expert, panel].pointer, product.grid.pointer, product.records
+            with when(count == 1):
+                start = records[0, tokens[0]].pointer
+                call(product.matvec, weights, grid, product.units, start, records.strides[0], totals.pointer)
+            with when(count > 1):
+                for index in loop(records.shape[0]):
+                    units = minimum(product.units - index * product.chunk, product.chunk)
+                    call(product.unpack, weights, grid, index * product.chunk, units, chunk)
+                    call(product.matmul, chunk, units, records[index].pointer, tokens.pointer, count, totals.pointer)
+            _scale_and_shift(product, expert, panel, rows, count, totals)
+
+    for part in strips(minimum((panel + 1) * ROWS, rows), panel * ROWS):
+        place = part._replace(start=first_column + part.start)
+        for member in loop(count):
+            visit = first + member if schedule is None else schedule.visits[first + member]
+            values = [totals[member, Lanes()] for totals in sums]
+            y = values[0] if activation is None else _activate(values[0], values[1], activation)
+            out[visit, place] = y if residual is None else y + residual[visit, place]
+
+
+def _scale_and_shift(product: Record, expert: Value, panel: Value, rows: Value, count: Value, totals: Array) -> None:
+    if product.scale is not None:
+        for member in loop(count):
+            totals[member, Lanes()] *= product.scale[expert]
+    if product.bias is not None:
+        for part in strips(minimum((panel + 1) * ROWS, rows), panel * ROWS):
+            for member in loop(count):
+                totals[member, Lanes()] += product.bias[expert, part]
+
+
+def _activate(gate: Value, up: Value, activation: Activation) -> Value:
+    if activation == "clamped":
+        gate = minimum(gate, CLAMP)
+        return gate * maths.sigmoid(CLAMPED_SLOPE * gate) * (clamp(up, -CLAMP, CLAMP) + 1)
+    if activation == "gelu":  # (1 + tanh(z)) / 2 = sigmoid(2z)
+        return gate * maths.sigmoid(sqrt(8 / pi) * gate * fma(gate * gate, 0.044715, 1)) * up
+    return maths.silu(gate) * up
+
+
+def rms_norm(isa: Isa, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+    out = empty(*x.shape)
+    run(isa, [Launch(isa, _rms_norm, len(x), x, norm, residual, out)])
+    return out
+
+
+def _rms_norm(isa: Isa, token: Value, x: Array, norm: Record, residual: Array | None, out: Array) -> None:
+    factor = maths.inverse_rms(x[token], norm.eps)
+    for part in strips(x.shape[1]):
+        y = x[token, part] * factor * norm.weight[part]
+        out[token, part] = y if residual is None else y + residual[token, part]
