@@ -1,16 +1,23 @@
 """Failures, in OpenAI's shape."""
 
-import logging
+import json
 from typing import Any
 
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from nybble.errors import Error, InputError, ResourceError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class JsonResponse(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        """ASCII, because a model's name or arguments may hold a lone surrogate, which UTF-8 cannot."""
+        return json.dumps(content, separators=(",", ":")).encode()
 
 
 def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
@@ -25,17 +32,18 @@ def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
             parameter = ".".join(str(step) for step in problem["loc"] if "[" not in str(step)) or None
             reason = "this parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"]
             status, message = 400, f"{parameter or 'the request body'}: {reason.removeprefix('Value error, ')}"
+        case ClientDisconnect():
+            status, message = 400, "the request body is incomplete"
         case InputError():
             status, message = 400, str(error)
         case Error():
             status, message = 503 if isinstance(error, ResourceError) else 500, str(error)
         case _:
-            logging.getLogger(__name__).error("a request failed", exc_info=error)
             status, message = 500, f"internal error: {type(error).__name__}"
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": message, "type": kind, "param": parameter, "code": None}}
 
 
-def error_response(error: BaseException) -> JSONResponse:
+def error_response(error: BaseException) -> JsonResponse:
     status, body = describe(error)
-    return JSONResponse(body, status, _HEADERS.get(status))
+    return JsonResponse(body, status, _HEADERS.get(status))

@@ -1,6 +1,7 @@
 """The requests of OpenAI's API. A parameter that is not listed here is refused."""
 
 import json
+from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
@@ -60,7 +61,7 @@ class GenerationRequest(_Strict):
 
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, ge=0, le=1)
-    seed: int | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
@@ -86,9 +87,18 @@ class GenerationRequest(_Strict):
     def _as_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
+    @property
+    def sequences(self) -> int:
+        return self.n
+
+    @property
+    @abstractmethod
+    def logprobs_wanted(self) -> int | None:
+        """How many alternatives to report with each token's log-probability; None reports nothing."""
+
 
 class CompletionRequest(GenerationRequest):
-    prompt: list[str | list[StrictInt]] = Field(min_length=1)
+    prompt: list[str | Annotated[list[StrictInt], Field(fail_fast=True)]] = Field(min_length=1, fail_fast=True)
     max_tokens: int = Field(16, ge=1)
     logprobs: TopLogprobs | None = None
     echo: Literal[False] = False
@@ -100,6 +110,14 @@ class CompletionRequest(GenerationRequest):
     def _as_batch(cls, prompt: Any) -> Any:
         is_batch = isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int))
         return prompt if is_batch else [prompt]
+
+    @property
+    def sequences(self) -> int:
+        return self.n * len(self.prompt)
+
+    @property
+    def logprobs_wanted(self) -> int | None:
+        return self.logprobs
 
 
 class Function(_Strict):
@@ -139,11 +157,11 @@ class Message(_Strict):
     model_config = ConfigDict(extra="ignore")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Schema] | None = None
+    content: str | list[Any] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[EarlierCall] | None = None
+    tool_calls: list[EarlierCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
@@ -156,7 +174,7 @@ class Message(_Strict):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -165,7 +183,7 @@ class ChatRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: list[Literal["text"]] = Field(["text"], max_length=1)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "ChatRequest":
@@ -178,6 +196,10 @@ class ChatRequest(GenerationRequest):
         if taken := self.chat_template_kwargs.keys() & {"self", "messages", "tools"}:
             raise ValueError(f"chat_template_kwargs cannot set {min(taken)!r}")
         return self
+
+    @property
+    def logprobs_wanted(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
     @property
     def forces_call(self) -> bool:

@@ -16,6 +16,14 @@ class Delta:
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
 
+    def __bool__(self) -> bool:
+        return bool(self.content or self.reasoning or self.calls)
+
+    def extend(self, more: "Delta") -> None:
+        self.content += more.content
+        self.reasoning += more.reasoning
+        self.calls += more.calls
+
 
 class ReplyReader:
     """Whitespace next to a marker is dropped. Stop strings apply to the answer alone.
