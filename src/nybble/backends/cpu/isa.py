@@ -20,6 +20,7 @@ from nybble.backends.cpu.values import (
     constant,
     external,
     minimum,
+    opaque,
     typed,
     vector,
     where,
@@ -70,6 +71,10 @@ class Isa:
         bits = where(magnitude > 0x7F800000, 0x7E00, where(magnitude < 113 << 23, subnormal, normal))
         return (bits | x.view(I32) >> 16 & 0x8000).to(I16)
 
+    def settled(self, sums: Value) -> Value:
+        """The same value. LLVM would turn a chain of integer sums into a tree, which needs too many registers."""
+        return sums
+
     def pause(self) -> None:
         """Tells the processor that a loop is only waiting."""
 
@@ -105,7 +110,7 @@ class Avx2(_Extended):
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
         # With the weights' signs moved to x, which is never -128, no pair of products saturates.
         with_sign = partial(self._by_register, partial(external, "llvm.x86.avx2.psign.b", typed(I8, 32)))
-        return sums + self.add_pairs(self.dot2(with_sign(weights, weights), with_sign(x, weights)))
+        return self.settled(sums + self.add_pairs(self.dot2(with_sign(weights, weights), with_sign(x, weights))))
 
     def lookup(self, table: Sequence[int], nibbles: Value) -> Value:
         entries = vector([*table] * (self.register_bytes // 16), I8)
@@ -117,6 +122,9 @@ class Avx2(_Extended):
         return concat(
             [external(name, zeros.ir.type, zeros, table, part, everywhere, I8(4)) for part in indices.split(8)]
         )
+
+    def settled(self, sums: Value) -> Value:
+        return self._by_register(lambda part: opaque(part, "v"), sums)
 
     def pause(self) -> None:
         external("llvm.x86.sse2.pause", VOID)

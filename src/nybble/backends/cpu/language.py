@@ -134,11 +134,11 @@ def local(*shape: int, dtype: Type = F32) -> Array:
 
 
 class Variable:
-    """A Value that changes in a loop or under a condition. It lives in registers."""
+    """A Value that changes in a loop or under a condition. It lives in registers, unless it is given a home."""
 
-    def __init__(self, initial: Value) -> None:
+    def __init__(self, initial: Value, home: Pointer | None = None) -> None:
         self._dtype, self._lanes = initial.dtype, initial.lanes
-        self._slot = scratch(size_of(initial.dtype) * max(initial.lanes, 1))
+        self._slot = home or scratch(size_of(initial.dtype) * max(initial.lanes, 1))
         self.value = initial
 
     @property

@@ -118,7 +118,8 @@ def matmul(
         for _ in repeat(lambda: done.value + tile <= count):  # noqa: B023 (called at once)
             members = [done.value + member for member in range(tile)]
             rows = [records + indices[member] * (coding.chunk * coding.record_bytes) for member in members]
-            totals = [Variable(sums[member, Lanes()]) for member in members]
+            crowded = coding.method != "float" and isa.tile < 8  # the registers go to the integer sums
+            totals = [Variable(sums[member, Lanes()], sums[member].pointer if crowded else None) for member in members]
             for index in loop(units):
                 here = [row + index * coding.record_bytes for row in rows]
                 _accumulate(isa, _Unpacked(chunk, index, coding), here, totals)
@@ -144,9 +145,10 @@ def _accumulate(isa: Isa, unit: _Packed | _Unpacked, records: Sequence[Pointer],
         dots, scale = [sum(others, first).to(F32) for first, *others in zip(*runs, strict=True)], unit.scale(group)
         scaled = [fma(dot, scale, scaled[token]) if group else dot * scale for token, dot in enumerate(dots)]
     for record, total, part in zip(records, totals, scaled, strict=True):
-        total.value = fma(part, record.load(F32, at=SCALE_AT), total.value)
+        value = fma(part, record.load(F32, at=SCALE_AT), total.value)
         for group in range(coding.groups if coding.offsets else 0):
-            total.value = fma(unit.offset(group), record.load(F32, at=coding.sums_at + 4 * group), total.value)
+            value = fma(unit.offset(group), record.load(F32, at=coding.sums_at + 4 * group), value)
+        total.value = value
 
 
 def _run(isa: Isa, unit: _Packed | _Unpacked, records: Sequence[Pointer], first: int) -> list[Value]:
@@ -163,7 +165,7 @@ def _run(isa: Isa, unit: _Packed | _Unpacked, records: Sequence[Pointer], first:
         for token, record in enumerate(records):
             x = broadcast(record, 4 * quad).view(I8)
             if coding.method == "pairs":
-                sums[token] = sums[token].view(I16) + avx2.dot2(codes, x)
+                sums[token] = avx2.settled(sums[token].view(I16) + avx2.dot2(codes, x))
             else:
                 sums[token] = isa.dot4(sums[token], codes, x)
     return list(map(avx2.add_pairs, sums)) if coding.method == "pairs" else sums

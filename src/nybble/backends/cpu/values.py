@@ -175,6 +175,12 @@ def overloaded(name: str, *args: Value) -> Value:
     return external(f"{name}.{suffix(args[0].dtype, args[0].lanes)}", args[0].ir.type, *args)
 
 
+def opaque(x: Value, register_class: str) -> Value:
+    """The same register, of which the optimiser knows nothing."""
+    signature = ir.FunctionType(x.ir.type, [x.ir.type])
+    return Value(BUILDER.get().asm(signature, "", f"={register_class},0", [x.ir], side_effect=True))
+
+
 def suffix(dtype: Type, lanes: int) -> str:
     return f"v{lanes}{dtype.intrinsic_name}" if lanes else str(dtype.intrinsic_name)
 
