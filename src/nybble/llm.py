@@ -63,7 +63,8 @@ def load(
     pace = pace_for(backend.device)
     pace = replace(pace, chunk=chunk or pace.chunk)
     sizes = choose_sizes(weights, kv_type, pace.chunk, max_sequences, context, cache_tokens)
-    engine = Engine(weights, kv_type, sizes, pace, speculate=speculate, reuse_prefixes=reuse_prefixes)
+    banned = _suppressed(tokenizer, file.metadata)
+    engine = Engine(weights, kv_type, sizes, pace, banned=banned, speculate=speculate, reuse_prefixes=reuse_prefixes)
     own_template = ChatTemplate.from_metadata(tokenizer, file.metadata)
     template = own_template if chat_template is None else ChatTemplate(tokenizer, chat_template)
     name = file.path.stem if os.path.exists(model) else os.fspath(model)  # noqa: PTH110 (Path's raises on a long name)
@@ -208,7 +209,8 @@ class LLM:
         self._ids(list(sampling.logit_bias))
         if sampling.stop and not self.tokenizer.has_vocabulary:
             raise InputError("this model has no vocabulary, so it cannot match stop strings")
-        sampler = Sampler(sampling, self._grammars.compile(sampling) if sampling.is_constrained else None)
+        constraint = self._grammars.compile(sampling) if sampling.is_constrained else None
+        sampler = Sampler(sampling, constraint, self._engine.banned)
         return Request(tokens, self.context, sampler, self.tokenizer, listener, self._engine.cancel)
 
     @cached_property
@@ -259,6 +261,12 @@ class LLM:
         if opener is None:
             raise InputError("this model has no BOS or EOS token to start from, so the prompt cannot be empty")
         return self._fitting([opener, *tokens]), 1
+
+
+def _suppressed(tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> list[int]:
+    """Tokens that the file says must never be generated, such as the placeholders of images."""
+    ids = tokenizer.vocabulary.array("suppress_tokens", int) if "tokenizer.ggml.suppress_tokens" in metadata else []
+    return [token for token in ids if 0 <= token < len(tokenizer)]
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:

@@ -29,11 +29,11 @@ def perplexity(
     kv_type: options.KvType = "f16",
     device: options.Device = "auto",
     precision: options.Precision = "fast",
-    base_precision: Annotated[bool, Option("--exact-base", help="Run the base in float32, its cache too.")] = False,
+    exact_base: Annotated[bool, Option("--exact-base", help="Run the base in float32, its cache too.")] = False,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure perplexity on a text, and KL divergence from another model."""
+    """Measure perplexity or KL divergence on a text."""
     text = options.read_text(file).removesuffix("\n")
     with ExitStack() as stack:
         shared = {"reuse_prefixes": False, "cache_tokens": context, "threads": threads}
@@ -41,7 +41,7 @@ def perplexity(
         pieces = cut(llm.tokenizer, text, context)[:chunks]
         reference = None
         if base is not None:
-            types = ("f32", "f32") if base_precision else ("f16", precision)
+            types = ("f32", "f32") if exact_base else ("f16", precision)
             reference = stack.enter_context(nybble.load(base, device, context, *types, **shared))
             if _vocabulary(reference) != _vocabulary(llm):
                 raise InputError(f"{base} has another vocabulary than {model}, so the two cannot be compared")

@@ -12,8 +12,21 @@ from nybble.errors import InputError
 from nybble.text import Tokenizer
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that is not text
+_LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts before a text
 # Unbounded whitespace lets a small model fill its whole reply with it.
 _JSON_OPTIONS: Any = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "lenient": False, "coerce_one_of": False}
+
+_HOLD_SCHEMAS = {"allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties"}
+_NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_LIMITS = {
+    *("type", "enum", "const", "$ref", "required", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+}
+_ANNOTATIONS = {
+    *("$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples"),
+    *("deprecated", "readOnly", "writeOnly", "discriminator"),
+}
 
 
 class Constraint:
@@ -24,7 +37,7 @@ class Constraint:
         self._check()
 
     def mask(self, logits: Logits) -> None:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         self._check()
         np.putmask(logits, allowed == 0, -np.inf)
 
@@ -43,11 +56,15 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         if not tokenizer.stop_ids:
             raise InputError("json_schema, regex and grammar need a model with a vocabulary and an end-of-text token")
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), size, sorted(tokenizer.stop_ids))
+        self._tokenizer = LLTokenizer(
+            TokenizerWrapper(_Vocabulary(tokenizer, size)), eos_token=sorted(tokenizer.stop_ids)
+        )
 
     def compile(self, options: Sampling) -> Constraint:
         try:
             grammar = _grammar(options)
+        except InputError:
+            raise
         except (TypeError, ValueError, RecursionError) as error:
             raise _refusal(str(error)) from None
         return Constraint(LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)))
@@ -59,8 +76,25 @@ def _grammar(options: Sampling) -> str:
     if options.grammar is not None:
         return grammar_from("gbnf", options.grammar)
     schema = options.json_schema
-    text = schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(schema)
-    return LLMatcher.grammar_from_json_schema(text, overrides=_JSON_OPTIONS)
+    schema = json.loads(schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(schema))
+    check_keywords(schema)
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_JSON_OPTIONS)
+
+
+def check_keywords(schema: Any) -> None:
+    """Refuses the keywords that llguidance would not enforce: it passes over those that it has never heard of."""
+    pending = [schema]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, list):
+            pending += part
+        for keyword, value in part.items() if isinstance(part, dict) else ():
+            if keyword in _HOLD_SCHEMAS:
+                pending.append(value)
+            elif keyword in _NAME_SCHEMAS:
+                pending += value.values() if isinstance(value, dict) else ()
+            elif keyword not in _LIMITS | _ANNOTATIONS and not keyword.startswith("x-"):
+                raise _refusal(f"the keyword {keyword!r} is not supported")
 
 
 def _refusal(message: str) -> InputError:
@@ -70,13 +104,14 @@ def _refusal(message: str) -> InputError:
 class _Vocabulary:
     """A tokenizer, as llguidance wants one."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._tokenizer = tokenizer
+        self._lead = len(tokenizer.encode(_LEAD))
         self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), tokenizer.bos_id
         self.tokens = [
             tokenizer.token_bytes(token) or _SPECIAL + tokenizer.token_bytes(token, special=True)
-            for token in range(len(tokenizer))
+            for token in range(size)
         ]
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode(text.decode())
+        return self._tokenizer.encode(_LEAD + text.decode())[self._lead :]

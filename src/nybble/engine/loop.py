@@ -1,6 +1,7 @@
 """The engine's thread: takes requests, launches steps, and hands out their results."""
 
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -51,11 +52,20 @@ class Engine:
     """`submit`, `cancel`, `stats` and `close` are for any thread. All else happens on the engine's own."""
 
     def __init__(
-        self, model: Model, kv_type: CacheType, sizes: Sizes, pace: Pace, *, speculate: bool, reuse_prefixes: bool
+        self,
+        model: Model,
+        kv_type: CacheType,
+        sizes: Sizes,
+        pace: Pace,
+        *,
+        banned: Sequence[int],
+        speculate: bool,
+        reuse_prefixes: bool,
     ) -> None:
         self._backend, self._vocabulary = model.backend, model.vocabulary_size
         self._queued, self._speculate = pace.queued, speculate
-        self._runner = Runner(model, kv_type, sizes, pace)
+        self.banned = banned  # ids that are never generated
+        self._runner = Runner(model, kv_type, sizes, pace, banned)
         self._cache = Cache(model.windows, sizes.pages, sizes.slots, reuse_prefixes)
         self._scheduler = Scheduler(self._cache, pace.chunk, sizes.sequences)
         self._flight: _Flight | None = None
@@ -202,12 +212,12 @@ class Engine:
             self._prompt_tokens += request.prompt_length
             self._cached_tokens += request.cached_tokens or 0
         for right in range(chunk.rows):
+            self._generated += 1
             if logits is None:
                 check_peak(picks.peaks[row + right])
                 request.append(picks.tokens[row + right])
             else:
                 request.append_from(logits[right])
-            self._generated += 1
             if request.finish_reason or chunk.draft[right : right + 1] != (request.tokens[-1],):
                 break
         if chunk.draft:
@@ -236,5 +246,6 @@ def _as_error(cause: Exception) -> Error:
         error: Error = ResourceError(f"out of memory: {detail}")
     else:
         error = Error(f"{type(cause).__name__}: {detail}")
+    traceback.clear_frames(cause.__traceback__)  # they hold the failed step's tensors
     error.__cause__ = cause
     return error

@@ -57,6 +57,9 @@ class Sampling:
         for token, bias in self.logit_bias.items():
             check_integer("a token id in logit_bias", token, 0)
             _check_number(f"logit_bias[{token}]", bias, -math.inf, _STRONGEST)
+        for name, text in (("regex", self.regex), ("grammar", self.grammar)):
+            if not isinstance(text, str | None):
+                raise InputError(f"{name} must be text")
         if [self.json_schema, self.regex, self.grammar].count(None) < 2:
             raise InputError("give only one of json_schema, regex and grammar")
         if self.is_constrained and self.ignore_eos:

@@ -11,7 +11,7 @@ from torch import Tensor
 from nybble.engine.job import Job
 from nybble.engine.sampler import Logits, Sampler, check_peak, log_probabilities
 from nybble.engine.speculation import Drafter
-from nybble.errors import Error
+from nybble.errors import Error, InputError
 from nybble.text import TextStream, Tokenizer
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -111,9 +111,12 @@ class Request(Task):
 
     def __iter__(self) -> Iterator[Piece]:
         """Yields the pieces as they come, or raises what made the request fail. Leaving early cancels it."""
+        if self._listener != self._queue.put:
+            raise InputError("this request's pieces go to its listener")
         try:
             while (piece := self._queue.get()).finish_reason is None:
                 yield piece
+            self._queue.put(piece._replace(token=None, text="", logprob=None, top=()))  # ends any other iteration
             self.wait()
             yield piece
         finally:

@@ -12,7 +12,7 @@ from nybble.engine.cache import pages_for
 from nybble.engine.device_sampler import Settings
 from nybble.engine.job import Chunk, Job
 from nybble.engine.sizing import Pace, Sizes
-from nybble.engine.step import Picks, Shape, Step, allocate_buffer
+from nybble.engine.step import Picks, Resident, Shape, Step, allocate_buffer
 from nybble.models import Model
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96)  # then whole pages, so that padding fits in the spare one
@@ -21,12 +21,12 @@ _KEPT_STEPS = 64
 
 
 class Runner:
-    def __init__(self, model: Model, kv_type: CacheType, sizes: Sizes, pace: Pace) -> None:
+    def __init__(self, model: Model, kv_type: CacheType, sizes: Sizes, pace: Pace, banned: Sequence[int]) -> None:
         self._vocabulary, self._pace = model.vocabulary_size, pace
         self.state = model.allocate([pages + 1 for pages in sizes.pages], sizes.slots + 1, kv_type)
         tokens, sequences = _bucket(pace.chunk), _bucket(sizes.sequences) + 1
         buffer = allocate_buffer(model, Shape(tokens, sequences, tokens, _columns(sizes.context), tokens, True, 0))
-        self._new_step = partial(Step, model, self.state, buffer)
+        self._new_step = partial(Step, Resident(model, self.state, buffer, buffer.new_tensor(banned).long()))
         self._kept_step = lru_cache(_KEPT_STEPS)(self._new_step)
         self._last_rows: dict[Job, int] = {}
 

@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,13 +25,14 @@ _MASK = 2**64 - 1
 class Sampler:
     """One request's choices. Each draw depends only on the seed and the position, so no schedule can change it."""
 
-    def __init__(self, options: Sampling, constraint: "Constraint | None" = None) -> None:
+    def __init__(self, options: Sampling, constraint: "Constraint | None" = None, banned: Sequence[int] = ()) -> None:
         self.options = options
         self._constraint = constraint
         self._seed = _mix(secrets.randbits(64) if options.seed is None else int(options.seed))
         self._counts: Counter[int] = Counter()
-        self._biased = np.array(list(options.logit_bias), np.intp)
-        self._biases = np.array(list(options.logit_bias.values()), np.float32)
+        biases = {**options.logit_bias, **dict.fromkeys(banned, -math.inf)}
+        self._biased, self._biases = np.fromiter(biases, np.intp), np.fromiter(biases.values(), np.float32)
+        self._edits = options.edits_logits or bool(banned)
 
     def uniform(self, position: int) -> float:
         """In [0, 1), and exact in float32."""
@@ -40,7 +42,7 @@ class Sampler:
         """The token that follows `tokens`."""
         best = int(logits.argmax())
         check_peak(logits[best])
-        if self.options.edits_logits:
+        if self._edits:
             logits = self._edited(logits.copy(), tokens)
             best = int(logits.argmax())
             if logits[best] == -np.inf:
@@ -73,26 +75,30 @@ def check_peak(peak: float) -> None:
 
 def draw(logits: Logits, peak: float, options: Sampling, uniform: float) -> int:
     """Inverts the distribution in the vocabulary's order. A filter keeps whatever ties with its last token."""
-    ids = None
-    if 0 < options.top_k < len(logits):
-        ids = _largest(logits, options.top_k)
-        logits = logits[ids]
-    weights = logits - peak
-    weights *= np.float32(1 / options.temperature)
-    torch.from_numpy(weights).exp_()  # several times as fast as NumPy's
-    cutoff = options.min_p
-    if options.top_p < 1:
-        total = float(weights.sum())
-        # The tokens below this weight hold less than 1 - top_p between them, so they need no sorting.
-        light = min((1 - options.top_p) * total / len(weights), 1)
-        ranked = np.sort(weights[weights >= max(cutoff, light)])[::-1]
-        last = ranked.cumsum(dtype=np.float64).searchsorted(options.top_p * total)
-        cutoff = ranked[min(last, len(ranked) - 1)]
-    if cutoff:
-        weights *= weights >= cutoff
+    ids = _largest(logits, options.top_k) if 0 < options.top_k < len(logits) else None
+    weights = (logits if ids is None else logits[ids]) - peak
+    weights *= np.float32(math.log2(math.e) / options.temperature)
+    torch.from_numpy(weights).exp2_()  # twice as fast as either library's exp
+    if options.top_p < 1 or options.min_p:
+        kept = _likeliest(weights, options.top_p, options.min_p)
+        ids, weights = kept if ids is None else ids[kept], weights[kept]
     block, within = _locate(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), uniform)
     index = block * BLOCK + _locate(weights[block * BLOCK : (block + 1) * BLOCK], within)[0]
     return index if ids is None else int(ids[index])
+
+
+def _likeliest(weights: Logits, top_p: float, min_p: float) -> NDArray[np.intp]:
+    """The rising indices that pass both filters. The largest weight is 1."""
+    total = float(weights.sum())
+    # The tokens below this weight hold less than 1 - top_p between them, so they need no sorting.
+    light = min((1 - top_p) * total / len(weights), 1)
+    kept = np.flatnonzero(weights >= max(min_p, light))
+    if top_p == 1:
+        return kept
+    weights = weights[kept]
+    ranked = np.sort(weights)[::-1]
+    last = ranked.cumsum(dtype=np.float64).searchsorted(top_p * total)
+    return kept[weights >= ranked[min(last, len(ranked) - 1)]]
 
 
 def log_probabilities(logits: Logits, token: int, alternatives: int) -> tuple[float, tuple[tuple[int, float], ...]]:

@@ -41,28 +41,35 @@ class Picks(NamedTuple):
     peaks: list[float]
 
 
+class Resident(NamedTuple):
+    """What stays on the device from step to step."""
+
+    model: Model
+    state: State
+    buffer: Tensor
+    banned: Tensor  # int64 ids that are never picked
+
+
 def allocate_buffer(model: Model, largest: Shape) -> Tensor:
     words = _aligned(_PICK_WORDS * largest.rows) + _layout(largest, len(model.windows))[1]
     return torch.zeros(words, dtype=torch.int32, device=model.backend.device)
 
 
 class Step:
-    def __init__(self, model: Model, state: State, buffer: Tensor, shape: Shape) -> None:
-        self._model, self._state, self._buffer, self._shape = model, state, buffer, shape
+    def __init__(self, resident: Resident, shape: Shape) -> None:
+        model, buffer = resident.model, resident.buffer
+        self._backend, self._shape = model.backend, shape
         fields, words = _layout(shape, len(model.windows))
         self._host = np.zeros(words, np.int32)
         self._device = buffer[-words:]
         self._tokens_at = len(buffer) - words + fields["tokens"].start
         self._fields = {name: self._host[span] for name, span in fields.items()}
-        self._inputs = inputs = {name: self._device[span] for name, span in fields.items()}
         self._tables = [self._fields[f"pages {kind}"].reshape(-1, shape.columns) for kind in range(len(model.windows))]
         self._settings = self._fields["settings"].view(np.float32).reshape(-1, len(Settings._fields))
-        self._batches = [
-            Batch(inputs["positions"], inputs["owners"], inputs["starts"], pages, inputs["slots"], shape.longest)
-            for pages in (inputs[f"pages {kind}"].view(-1, shape.columns) for kind in range(len(model.windows)))
-        ]
         self._picks = buffer[: _PICK_WORDS * shape.rows]
-        self._run: Callable[[], Tensor] = self._forward
+        inputs = {name: self._device[span] for name, span in fields.items()}
+        # Not a method: with no cycle, a step and its recording are freed at once, and never during another recording.
+        self._run: Callable[[], Tensor] = partial(_forward, resident, shape, inputs)
         self._uses = 0
 
     def launch(self, chunks: Sequence[Chunk], settings: Sequence[Settings], last_rows: Mapping[Job, int]) -> Tensor:
@@ -70,14 +77,14 @@ class Step:
         self._fill(chunks, last_rows)
         if self._shape.ranks is not None:
             self._settings[: len(settings)] = settings
-        self._model.backend.upload(self._host, self._device)
+        self._backend.upload(self._host, self._device)
         self._uses += 1
         if self._uses == 2:  # a shape that comes only once is not worth recording
-            self._run = self._model.backend.recorded(self._forward)
+            self._run = self._backend.recorded(self._run)
         return self._run()
 
     def download_picks(self) -> Callable[[], Picks]:
-        download, split = self._model.backend.download(self._picks), 2 * self._shape.rows
+        download, split = self._backend.download(self._picks), 2 * self._shape.rows
 
         def wait() -> Picks:
             words = download().numpy()
@@ -120,19 +127,23 @@ class Step:
         fields["owners"][:], fields["starts"][:], fields["slots"][:] = owners, starts, slots
         fields["rows"][: len(rows)] = rows
 
-    def _forward(self) -> Tensor:
-        model, shape, inputs, apply = self._model, self._shape, self._inputs, self._model.backend.apply
-        tokens = apply(_gather, self._buffer, inputs["addresses"]) if shape.picks else inputs["tokens"]
-        hidden = model.hidden(tokens, self._batches, self._state)
-        if not shape.rows:
-            return hidden
-        logits = model.logits(hidden if shape.rows == shape.tokens else apply(_gather, hidden, inputs["rows"]))
-        if shape.picks:
-            settings = inputs["settings"].view(torch.float32).view(shape.rows, -1)
-            picked, peaks = self._picks.split(2 * shape.rows)
-            pick = partial(device_sampler.pick, ranks=shape.ranks)
-            apply(pick, logits, settings, peaks.view(torch.float32), picked.view(torch.int64))
-        return logits
+
+def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> Tensor:
+    model, state, buffer, banned = resident
+    apply = model.backend.apply
+    tokens = apply(_gather, buffer, inputs["addresses"]) if shape.picks else inputs["tokens"]
+    tables = (inputs[f"pages {kind}"].view(-1, shape.columns) for kind in range(len(model.windows)))
+    places = inputs["positions"], inputs["owners"], inputs["starts"]
+    hidden = model.hidden(tokens, [Batch(*places, pages, inputs["slots"], shape.longest) for pages in tables], state)
+    if not shape.rows:
+        return hidden
+    logits = model.logits(hidden if shape.rows == shape.tokens else apply(_gather, hidden, inputs["rows"]))
+    if shape.picks:
+        settings = inputs["settings"].view(torch.float32).view(shape.rows, -1)
+        picked, peaks = buffer[: _PICK_WORDS * shape.rows].split(2 * shape.rows)
+        pick = partial(device_sampler.pick, ranks=shape.ranks, banned=banned)
+        apply(pick, logits, settings, peaks.view(torch.float32), picked.view(torch.int64))
+    return logits
 
 
 def _gather(source: Tensor, indices: Tensor) -> Tensor:

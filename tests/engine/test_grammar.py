@@ -1,0 +1,74 @@
+import json
+import re
+
+import pytest
+
+from nybble import InputError
+from tests.support.engine import load
+from tests.support.models import tiny_model
+from tests.support.vocabulary import sentencepiece_metadata
+
+pytest.importorskip("llguidance")
+
+SCHEMA = {
+    "title": "A thing",
+    "type": "object",
+    "properties": {"not": {"enum": ["é", "<|im_end|>"]}, "count": {"$ref": "#/$defs/small"}},
+    "required": ["not", "count"],
+    "additionalProperties": False,
+    "$defs": {"small": {"type": "integer", "minimum": 3, "maximum": 12}},
+}
+
+
+@pytest.mark.parametrize("schema", [SCHEMA, "\ufeff" + json.dumps(SCHEMA)], ids=["dictionary", "text"])
+def test_a_random_model_obeys_a_schema(tiny, schema, queued):
+    for result in load(tiny(), queued).generate(["a", "b", "c"], json_schema=schema, temperature=2, seed=1):
+        value = json.loads(result.text)
+        assert (result.finish_reason, list(value)) == ("stop", ["not", "count"])
+        assert value["not"] in ("é", "<|im_end|>")
+        assert value["count"] in range(3, 13)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"regex": "Hi the [0-9]{2}"},
+        {"grammar": 'root ::= "Hi the " [0-9] [0-9]'},
+        {"grammar": 'start: "Hi the " /\\d/ "7"'},
+    ],
+    ids=["regex", "gbnf", "lark"],
+)
+def test_forced_text_gains_no_space_from_sentencepiece(tmp_path, constraint):
+    llm = load(tiny_model(tmp_path / "model.gguf", metadata=sentencepiece_metadata(320)))
+    assert re.fullmatch(r"Hi the \d\d", llm.chat([{"role": "user", "content": "Hi"}], seed=0, **constraint).text)
+
+
+def test_drafts_obey_the_constraint(tiny, queued):
+    llm = load(tiny(), queued)
+    assert llm.generate("xyz" * 9, regex="(xyz){5}!(xyz){4}", temperature=0).text == "xyz" * 5 + "!" + "xyz" * 4
+    assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"properties": {"a": {"anyOf": [{"minimun": 3}]}}}}, "minimun"),
+        ({"json_schema": {"type": "string", "contentEncoding": "base64"}}, "contentEncoding"),
+        ({"json_schema": {"type": "string", "format": "colour"}}, "colour"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
+        ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
+        ({"json_schema": {"const": {1, 2}}}, "serializable"),
+        ({"json_schema": "{"}, "line 1"),
+        ({"json_schema": "[" * 100_000}, "recursion"),
+        ({"regex": "("}, "unclosed group"),
+        ({"grammar": "root ::= missing"}, "missing"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_enforced_is_refused(tiny, options, cause):
+    llm = load(tiny())
+    with pytest.raises(InputError, match=cause) as refusal:
+        llm.generate("a", **options)
+    assert "\n" not in str(refusal.value)
+    assert llm.generate("a", regex="ok").text == "ok"
