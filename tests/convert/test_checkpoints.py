@@ -103,6 +103,24 @@ def test_configs_of_earlier_transformers(tmp_path, case, changes):
     assert_converts_to(tmp_path, model)
 
 
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        (
+            "llama",
+            {"model_type": "ministral", "sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]},
+        ),
+        ("gemma4-experts", {"model_type": "gemma4_unified_text", "enable_moe_block": False}),
+    ],
+)
+def test_rarer_configs(tmp_path, case, changes):
+    model = random_model(case, **changes)
+    model.save_pretrained(tmp_path)
+    assert_converts_to(tmp_path, model)
+
+
 def test_shards_a_second_copy_and_a_config_saved_on_windows(tmp_path):
     model = random_model("qwen3moe")
     model.save_pretrained(tmp_path, max_shard_size="300KB")

@@ -119,7 +119,7 @@ def text_config(case, **changes):
     from transformers import AutoConfig
 
     _, model_type, config = CASES[case]
-    return AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | config | changes))
+    return AutoConfig.for_model(**copy.deepcopy(_COMMON | {"model_type": model_type} | config | changes))
 
 
 def random_model(case, **changes):

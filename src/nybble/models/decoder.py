@@ -145,7 +145,7 @@ class Decoder:
 
     def window(self, index: int) -> int | None:
         size = self.settings.integer("attention.sliding_window", 0, least=0, most=MAX_POSITIONS)
-        return size if self.slides(index) and 0 < size < self.context_length else None
+        return size if self.slides(index) and 0 < size < self.context else None
 
     def slides(self, index: int) -> bool:
         key = "attention.sliding_window_pattern"
