@@ -69,6 +69,7 @@ def read(template, ids, tokenizer=WHOLE, prompt_end="", tools=TOOLS, stop=(), pa
         ),
         ("tools [TOOL_CALLS]", f"[TOOL_CALLS][{F}]", ("", "", [CALL_F])),
         ("tools <|start_of_role|>", f"<|tool_call|>[{F}]", ("", "", [CALL_F])),
+        ("tools <|start_of_role|>", f"<tool_call>[{F}]", ("", "", [CALL_F])),
         (
             "tools <|tool_call> <channel|>",
             '<|channel>thought\nHm<channel|><|tool_call>call:f{s:<|"|>a,"b":<|"|>,o:{n:[1,true]}}<tool_call|>',

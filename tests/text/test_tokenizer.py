@@ -195,6 +195,13 @@ def test_bad_metadata_is_named(key, value, error, message):
         Tokenizer(vocabulary_metadata() | {KEY + key: value})
 
 
+def test_text_far_beyond_the_context_is_refused_early():
+    tokenizer = Tokenizer(vocabulary_metadata(user_defined=["a" * 100]))
+    with pytest.raises(InputError, match=r"10000000 characters.* 100000 tokens.* 4096"):
+        tokenizer.encode("b" * 10_000_000, context=4096)
+    assert len(tokenizer.encode("a" * 409_600, context=4096)) == 4096
+
+
 def test_bad_arguments():
     tokenizer = SCHEMES["byte level"]
     with pytest.raises(InputError, match=r"U\+D83D"):

@@ -43,11 +43,11 @@ _REASONING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thou
 # A sign in the template; the markers that open and close a call; the reader of what lies between.
 _LLAMA_SIGN = "<|start_header_id|>"
 _CALLS = (
-    ("<tool_call>", "<tool_call>", "</tool_call>", calls.read_qwen),
-    ("<|tool_call>", "<|tool_call>", "<tool_call|>", calls.read_gemma),
-    ("[TOOL_CALLS]", "[TOOL_CALLS]", None, calls.read_mistral),
-    ("<|start_of_role|>", "<|tool_call|>", None, calls.read_json),  # Granite 3
-    (_LLAMA_SIGN, "<|python_tag|>", None, calls.read_json),
+    ("<tool_call>", ["<tool_call>"], "</tool_call>", calls.read_qwen),
+    ("<|tool_call>", ["<|tool_call>"], "<tool_call|>", calls.read_gemma),
+    ("[TOOL_CALLS]", ["[TOOL_CALLS]"], None, calls.read_mistral),
+    ("<|start_of_role|>", ["<|tool_call|>", "<tool_call>"], None, calls.read_json),  # Granite 3 writes either
+    (_LLAMA_SIGN, ["<|python_tag|>"], None, calls.read_json),
 )
 
 
@@ -65,8 +65,9 @@ def find_convention(template: str, prompt_end: str, with_tools: bool) -> Convent
                 first, skip = Section.REASONING, f"\n{end}\n\n"
     style = next((style for style in _CALLS if style[0] in template), None)
     if style and with_tools and "tools" in template:
-        sign, opener, closer, reader = style
+        sign, openers, closer, reader = style
         bare = sign == _LLAMA_SIGN
-        exits[Section.OPENING][opener] = exits[Section.ANSWER][opener] = Section.CALL
-        exits[Section.CALL] = {closer: Section.ANSWER} if closer else {opener: Section.CALL}
+        exits[Section.ANSWER] = dict.fromkeys(openers, Section.CALL)
+        exits[Section.OPENING] |= exits[Section.ANSWER]
+        exits[Section.CALL] = {closer: Section.ANSWER} if closer else exits[Section.ANSWER]
     return Convention(exits, first, reader, bare, skip) if any(exits.values()) else PLAIN

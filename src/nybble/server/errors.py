@@ -28,7 +28,8 @@ def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
             status, message = error.status_code, error.detail
         case ValidationError():
             # Of a union's complaints, the deepest is about the branch that the client meant.
-            problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+            problems = error.errors(include_url=False, include_context=False, include_input=False)
+            problem = max(problems, key=lambda problem: len(problem["loc"]))
             parameter = ".".join(str(step) for step in problem["loc"] if "[" not in str(step)) or None
             reason = "this parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"]
             status, message = 400, f"{parameter or 'the request body'}: {reason.removeprefix('Value error, ')}"

@@ -38,7 +38,7 @@ class Server(uvicorn.Server):
             lifespan="off",
             ws="none",
             proxy_headers=False,
-            timeout_keep_alive=75,  # longer than clients keep theirs, so that none sends on one just being closed
+            timeout_keep_alive=10,  # outlasts the 5 s that OpenAI's client keeps a connection for
             timeout_graceful_shutdown=math.ceil(limits.shutdown_seconds) + 2,  # for clients that do not read
         )
         super().__init__(config)

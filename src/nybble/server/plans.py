@@ -36,6 +36,7 @@ def plan_chat(llm: LLM, request: ChatRequest) -> Plan:
     prompt = llm.template.encode(
         [message.for_template() for message in request.messages],
         tools=[tool.model_dump() for tool in request.tools] if tools else None,
+        context=llm.context,
         **_thinking(request, source, is_constrained) | request.chat_template_kwargs,
     )
     convention = find_convention(source, llm.tokenizer.decode(prompt[-32:], special=True), bool(tools))

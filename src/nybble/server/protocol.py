@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
-MAX_TOP_LOGPROBS = 20
+_MOST_KEYS = 100  # each unknown one would cost an error report
 
 Schema = dict[str, Any]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 class _Strict(BaseModel):
@@ -19,7 +19,11 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_default(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        if len(data) > _MOST_KEYS:
+            raise ValueError(f"{len(data)} keys are too many")
+        return {key: value for key, value in data.items() if value is not None}
 
 
 class NamedSchema(_Strict):
@@ -64,7 +68,7 @@ class GenerationRequest(_Strict):
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, float] = {}
 
     # Beyond OpenAI's, as llama.cpp's server spells them.
     top_k: int = Field(0, ge=-1)
@@ -86,6 +90,16 @@ class GenerationRequest(_Strict):
     @classmethod
     def _as_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _as_numbers(cls, biases: Any) -> Any:
+        """Fails on the first bad entry, where pydantic would report each of thousands."""
+        if not isinstance(biases, dict):
+            return biases
+        if not all(isinstance(bias, int | float) and abs(bias) <= 100 for bias in biases.values()):
+            raise ValueError("each bias must be a number from -100 to 100")
+        return {int(token): bias for token, bias in biases.items()}
 
     @property
     def sequences(self) -> int:
@@ -193,7 +207,7 @@ class ChatRequest(GenerationRequest):
             raise ValueError("tool_choice asks for a function that is not among the tools")
         if self.tool_choice == "auto" and any(tool.function.strict for tool in self.tools):
             raise ValueError("strict functions are supported only when tool_choice is 'required' or names one")
-        if taken := self.chat_template_kwargs.keys() & {"self", "messages", "tools"}:
+        if taken := self.chat_template_kwargs.keys() & {"self", "messages", "tools", "context"}:
             raise ValueError(f"chat_template_kwargs cannot set {min(taken)!r}")
         return self
 

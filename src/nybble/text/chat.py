@@ -49,11 +49,15 @@ class ChatTemplate:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
+        context: int | None = None,
         **variables: Any,
     ) -> list[int]:
-        """The prompt's token ids. `variables` go to the template: `enable_thinking=False`, for one."""
+        """The prompt's token ids. `variables` go to the template: `enable_thinking=False`, for one.
+
+        `context` is as in `Tokenizer.encode`.
+        """
         marked = self._render(messages, tools, add_generation_prompt, variables)
-        return self.tokenizer.encode_parts(self._parts(marked), bos=self.tokenizer.adds_bos)
+        return self.tokenizer.encode_parts(list(self._parts(marked)), self.tokenizer.adds_bos, context)
 
     def render(
         self,

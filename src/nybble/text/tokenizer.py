@@ -1,7 +1,7 @@
 """The tokenizer of a GGUF file."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from os.path import commonprefix
@@ -46,15 +46,20 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self.vocabulary.tokens)
 
-    def encode(self, text: str, bos: bool = False, special: bool = False) -> list[int]:
-        """`bos` puts one BOS token first. `special` reads the names of control tokens as those tokens."""
-        check_text(text)
-        return self.encode_parts(self._cut(text, self._whole_pattern) if special else [text], bos)
+    def encode(self, text: str, bos: bool = False, special: bool = False, context: int | None = None) -> list[int]:
+        """`bos` puts one BOS token first. `special` reads the names of control tokens as those tokens.
 
-    def encode_parts(self, parts: Iterable[str | int], bos: bool = False) -> list[int]:
+        Given a `context`, text that is far too long for it is refused without encoding all of it.
+        """
+        check_text(text)
+        return self.encode_parts(self._cut(text, self._whole_pattern) if special else [text], bos, context)
+
+    def encode_parts(self, parts: Sequence[str | int], bos: bool = False, context: int | None = None) -> list[int]:
         """Encodes token ids mixed with text. The text never yields a control token."""
         if not self.has_vocabulary:
             raise InputError("this model has no vocabulary: give it token ids, not text")
+        if context is not None:
+            self._refuse_overlong("".join(part for part in parts if isinstance(part, str)), context)
         pieces: list[str | int] = []
         for part in parts:
             for piece in self._cut(part, self._user_pattern) if isinstance(part, str) else [part]:
@@ -124,6 +129,15 @@ class Tokenizer:
     @cached_property
     def _byte_values(self) -> dict[int, bytes]:
         return {token: bytes([byte]) for byte, token in self._byte_ids.items()}
+
+    def _refuse_overlong(self, text: str, context: int) -> None:
+        head = max(100_000, 8 * context)
+        # The margin is for cutting the text, which changes its tokens a little.
+        if len(text) > 2 * head and (count := len(self.encode(text[:head]))) > 1.1 * context + 16:
+            raise InputError(
+                f"the prompt has {len(text)} characters, of which the first {head} make {count} tokens, "
+                f"and the context holds {context}"
+            )
 
     def _type(self, token: int) -> int:
         if token < 0:
