@@ -126,7 +126,7 @@ def test_roles_types_and_the_template(saved):
     original.post_processor = processors.TemplateProcessing("<|begin|> $A", special_tokens=[("<|begin|>", 1)])
     original.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<|stop|>"}}))
-    edit_config(folder, "generation_config.json", eos_token_id=[2, 0])
+    edit_config(folder, "generation_config.json", eos_token_id=[2, 0], suppress_tokens=[7, SIZE])
     template = "{% for message in messages %}\n{{ message.content }}\n{% endfor %}"
     (folder / "chat_template.jinja").write_text(template, "utf-8-sig", newline="\r\n")
 
@@ -134,5 +134,6 @@ def test_roles_types_and_the_template(saved):
     tokenizer = Tokenizer(metadata)
     assert (len(tokenizer), tokenizer.adds_bos, tokenizer.bos_id, tokenizer.stop_ids) == (SIZE, True, 1, {0, 2})
     assert tokenizer.encode("<think>") == [original.token_to_id("<think>")]
+    assert metadata["tokenizer.ggml.suppress_tokens"] == [7]
     assert "<|unmarked|>" in tokenizer.control_tokens
     assert ChatTemplate.from_metadata(tokenizer, metadata).source == template

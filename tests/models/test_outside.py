@@ -47,8 +47,8 @@ def add_draft_block(folder):
         tensors["mtp.fc.weight"] = torch.ones(len(norm), 2 * len(norm))
 
 
-def load(path, device="reference"):
-    return models.load(gguf.open(path), backends.resolve(device, precision="f32"), CONTEXT)
+def load(path):
+    return models.load(gguf.open(path), backends.resolve("reference"), CONTEXT)
 
 
 def test_every_architecture_has_a_case():

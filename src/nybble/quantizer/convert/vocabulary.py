@@ -49,6 +49,8 @@ def tokenizer_metadata(folder: Path, family: Family, size: int) -> dict[str, Any
             keys["add_space_prefix"] = False
         keys |= _roles(folder, family, config, keys["tokens"])
         keys["add_bos_token"] = keys["model"] == "gemma4" or _adds_bos(fast, config)  # Gemma 4 fails without one
+        if suppressed := read_json(folder / "generation_config.json").get("suppress_tokens"):
+            keys["suppress_tokens"] = [token for token in map(int, suppressed) if 0 <= token < size]
         return {PREFIX + key: value for key, value in keys.items()} | _templates(folder, config)
     except (KeyError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise FormatError(f"the tokenizer's files are damaged: {error!r:.100}") from error
