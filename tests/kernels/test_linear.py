@@ -114,8 +114,8 @@ def test_public_operations_keep_shape_and_dtype(backend, dtype):
     assert ops.linear(x, w[:0]).shape == (3, 2, 0)
 
 
-def test_deterministic_results_do_not_depend_on_the_other_tokens(backend):
-    backend = replace(backend, deterministic=True)
+def test_deterministic_results_do_not_depend_on_the_other_tokens(deterministic):
+    backend = deterministic
     x, parts = moved((randn(300, 768), [projection("Q4_K", 37, 768), projection("F32", 5, 768)]), backend)
     together = backend.linear(x, parts, norm=moved(norm(768), backend))
     for some in (slice(0, 1), slice(7, 12), slice(250, 300)):

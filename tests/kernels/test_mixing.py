@@ -1,7 +1,5 @@
 """Attention and DeltaNet, over several steps of several sequences."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -72,8 +70,8 @@ def test_cache_types(backend, kv_type):
     assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 4, 1, 128, 64)
 
 
-def test_deterministic_attention_does_not_depend_on_chunking(backend):
-    backend = replace(backend, deterministic=True)
+def test_deterministic_attention_does_not_depend_on_chunking(deterministic):
+    backend = deterministic
     whole, parts = (
         torch.cat(attend(backend, Attention(0.125), "f16", 3, 1, 64, 32, steps=steps))
         for steps in ([(140,)], [(1,), (7,), (130,), (1,), (1,)])

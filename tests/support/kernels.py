@@ -12,6 +12,7 @@ from nybble.backends.records import Matrix
 
 REFERENCE = backends.resolve("reference")
 HAS_CARD = torch.cuda.is_available()
+needs_card = pytest.mark.skipif(not HAS_CARD, reason="needs a GPU")
 GUARD = 256  # bytes
 
 # Normalised mean squared error. The first is ggml's own bound for a matmul.
@@ -22,7 +23,9 @@ def gpu(**options):
     """The Triton kernels: on the card, or else in the interpreter."""
     pytest.importorskip("triton")
     from nybble.backends.gpu import GpuBackend
+    from tests.support import interpreter
 
+    interpreter.mend()
     return GpuBackend(torch.device("cuda:0" if HAS_CARD else "cpu"), **options)
 
 

@@ -80,6 +80,7 @@ class KVCache(NamedTuple):
 
     type: CacheType
     tensors: tuple[Tensor, ...]
+    scratch: Tensor | None = None  # for the back end's own use
 
 
 @dataclass(frozen=True, eq=False)

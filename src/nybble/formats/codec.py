@@ -51,7 +51,7 @@ def unpack(format: Format, blocks: Array, constant: Constant = np.asarray) -> di
 def pack(format: Format, fields: Mapping[str, npt.NDArray[np.integer]]) -> Blocks:
     """The inverse of `unpack`."""
     values = np.hstack([fields[name] for name in format.fields]).astype(np.uint16, order="C")
-    return denormalize(format, _packer(format)(values.view(np.uint8)).astype(np.uint8, order="C"))
+    return denormalize(format, packer(format)(values.view(np.uint8)).astype(np.uint8, order="C"))
 
 
 def decode(format: Format, blocks: Array, constant: Constant = np.asarray) -> Array:
@@ -104,8 +104,8 @@ def _unpackers(format: Format) -> dict[str, Gather]:
 
 
 @cache
-def _packer(format: Format) -> Gather:
-    """From every value of every field, each as 16 bits."""
+def packer(format: Format) -> Gather:
+    """Normalised blocks from every value of every field, each as 16 bits."""
     padded: list[BitMap] = [
         np.pad(bit_map, ((0, 0), (0, 16 - bit_map.shape[1])), constant_values=-1) for bit_map in format.fields.values()
     ]

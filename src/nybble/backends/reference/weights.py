@@ -20,7 +20,8 @@ def store(data: npt.NDArray[Any], format: formats.Format, shape: tuple[int, ...]
 def decode(rows: Tensor, format: formats.Format) -> Tensor:
     """uint8 [..., row bytes] -> float32 [..., K]"""
     if isinstance(format.code, formats.Plain):
-        return rows.view(getattr(torch, format.code.dtype)).to(torch.float32, copy=True)
+        values = rows.flatten().view(getattr(torch, format.code.dtype)) if rows.numel() else rows
+        return values.to(torch.float32, copy=True).view(*rows.shape[:-1], rows.shape[-1] // format.block_bytes)
     chunks = rows.reshape(-1, format.block_bytes).split(_WEIGHTS_AT_ONCE // format.block_size)
     constant = partial(torch.as_tensor, device=rows.device)
     weights = torch.cat([formats.decode(format, blocks, constant) for blocks in chunks])

@@ -1,0 +1,191 @@
+"""Triton kernels for NVIDIA, AMD and Intel GPUs. On a CPU device they run in Triton's interpreter."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from nybble.backends import records as r
+from nybble.backends.base import Backend
+from nybble.backends.gpu import attention, cache, experts, heads, library, matmul, matvec, recurrent, steps, weights
+from nybble.backends.gpu.job import Job
+from nybble.backends.gpu.norm import normalize
+from nybble.backends.gpu.target import Target, detect, power_of_two
+from nybble.formats import Format
+
+Regime = Literal["matvec", "matmul", "library"]
+LIBRARY_TOKENS = 384  # from here on, expanding the weights costs less than decoding them for each tile of tokens
+
+
+@dataclass(frozen=True)
+class GpuBackend(Backend):
+    portable: bool = False  # no vendor instructions, dependent launch or graphs, as on an Intel GPU
+    regime: Regime | None = None  # forces one form of `linear` and `glu`
+
+    @cached_property
+    def target(self) -> Target:
+        return detect(self.device, self.portable)
+
+    def describe(self) -> str:
+        kernels = f"Triton kernels tuned for sm_{self.target.ptx}" if self.target.ptx else "portable Triton kernels"
+        return f"{self.device}: {self.target.name}, {kernels}"
+
+    def store(self, data: npt.NDArray[Any], format: Format, shape: tuple[int, ...]) -> r.Matrix:
+        return weights.store(data, format, shape, self.device)
+
+    def fetch(self, matrix: r.Matrix) -> npt.NDArray[Any]:
+        return weights.fetch(matrix)
+
+    def dequantize(self, matrix: r.Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
+        out = self._empty(*matrix.shape, dtype=dtype)
+        weights.expand(self.target, matrix, out.flatten(0, -2))
+        return out
+
+    def embedding(self, ids: Tensor, matrix: r.Matrix, scale: float = 1.0) -> Tensor:
+        return weights.expand(self.target, matrix, self._empty(len(ids), matrix.columns), ids=ids, scale=scale)
+
+    def linear(
+        self,
+        x: Tensor,
+        projections: Sequence[r.Projection],
+        *,
+        norm: r.Norm | None = None,
+        residual: Tensor | None = None,
+        routing: r.Routing | None = None,
+    ) -> Tensor:
+        return self._multiply(x, tuple(projections), None, norm, residual, routing)
+
+    def glu(
+        self,
+        x: Tensor,
+        gate: r.Projection,
+        up: r.Projection,
+        activation: r.Activation = "silu",
+        *,
+        norm: r.Norm | None = None,
+        routing: r.Routing | None = None,
+    ) -> Tensor:
+        return self._multiply(x, (gate, up), activation, norm, None, routing)
+
+    def rms_norm(self, x: Tensor, norm: r.Norm, *, residual: Tensor | None = None) -> Tensor:
+        return normalize(self.target, x, norm, residual=residual)
+
+    def route(self, logits: Tensor, top: int) -> r.Routing:
+        return experts.route(self.target, logits, top)
+
+    def combine(self, y: Tensor, weights: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        return experts.combine(self.target, y, weights, residual)
+
+    def allocate_cache(self, pages: int, heads: int, head_size: int, type: r.CacheType) -> r.KVCache:
+        return cache.allocate(pages, heads, head_size, type, self.device)
+
+    def rotations(self, positions: Tensor, frequencies: Tensor, magnitude: float = 1.0) -> Tensor:
+        pairs = len(frequencies)
+        out = self._empty(len(positions), 2, pairs)
+        self.target.launch(
+            heads.rotations, (len(out),), positions, frequencies, magnitude, out, pairs, power_of_two(pairs)
+        )
+        return out
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spec: r.Attention,
+        cache: r.KVCache,
+        batch: r.Batch,
+        *,
+        rotations: Tensor | None = None,
+        gate: Tensor | None = None,
+        append: bool = True,
+    ) -> Tensor:
+        out = self._empty(len(q), q.shape[1] * q.shape[2], dtype=self._passed_on(len(q)))
+        attention.run(
+            self.target, (q, k, v), spec, cache, batch, out,
+            rotations=rotations, gate=gate, append=append, exact=not self._narrows, deterministic=self.deterministic,
+        )  # fmt: skip
+        return out
+
+    def delta_net(
+        self,
+        qkv: Tensor,
+        decay: Tensor,
+        beta: Tensor,
+        gate: Tensor,
+        spec: r.DeltaNet,
+        state: r.RecurrentState,
+        batch: r.Batch,
+    ) -> Tensor:
+        out = self._empty(*gate.shape, dtype=self._passed_on(len(gate)))
+        recurrent.run(self.target, (qkv, decay, beta, gate), spec, state, batch, out)
+        return out
+
+    def recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return steps.recorded(step, self.device) if self.device.type == "cuda" and not self.portable else step
+
+    def upload(self, values: npt.NDArray[Any], into: Tensor) -> None:
+        (super().upload if self.device.type == "cpu" else steps.upload)(values, into)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return (super().download if self.device.type == "cpu" else steps.download)(tensor)
+
+    def free_memory(self) -> int:
+        if self.device.type == "cpu":
+            return super().free_memory()
+        module = torch.get_device_module(self.device)
+        cached = module.memory_reserved(self.device) - module.memory_allocated(self.device)
+        return int(module.mem_get_info(self.device)[0] + cached)
+
+    def choose_regime(self, tokens: int, visits: int, experts: int | None) -> Regime:
+        """`visits` is the number of output rows: a token's count for each expert that it visits."""
+        if self.regime or self.deterministic:
+            return self.regime or "matmul"
+        if experts:  # a matvec reads an expert again for each visit, which is cheap while few share one
+            return "matvec" if tokens == 1 or 2 * visits <= experts else "matmul"
+        if tokens <= matvec.MOST_TOKENS:
+            return "matvec"
+        # The library follows PyTorch's global settings for float32, which are not ours to change.
+        return "library" if tokens >= LIBRARY_TOKENS and self._narrows and self.device.type != "xpu" else "matmul"
+
+    def _multiply(
+        self,
+        x: Tensor,
+        projections: tuple[r.Projection, ...],
+        activation: r.Activation | None,
+        norm: r.Norm | None,
+        residual: Tensor | None,
+        routing: r.Routing | None,
+    ) -> Tensor:
+        first = projections[0].matrix
+        columns = first.rows if activation else sum(projection.matrix.rows for projection in projections)
+        visits = routing.ids.numel() if routing else len(x)
+        out = self._empty(visits, columns, dtype=self._passed_on(len(x)) if activation else torch.float32)
+        if out.numel():
+            job = Job(x.flatten(0, -2), projections, out, activation, norm, residual, routing)
+            regime = self.choose_regime(len(x), visits, first.shape[0] if routing else None)
+            if regime == "matvec":
+                matvec.run(job, self.target, self.precision == "fast")
+            elif regime == "library" and not routing:
+                library.run(job, self.target)
+            else:
+                operand = self.target.narrow if self._narrows else torch.float32
+                matmul.run(
+                    job, self.target, operand, "tf32" if self.precision == "tf32" else "ieee", self.deterministic
+                )
+        return out.view(*routing.ids.shape, columns) if routing else out
+
+    @property
+    def _narrows(self) -> bool:
+        return self.precision in ("fast", "bf16")
+
+    def _passed_on(self, tokens: int) -> torch.dtype:
+        """The type of an activation that only the next `linear` reads."""
+        return self.target.narrow if self._narrows and tokens > matvec.MOST_TOKENS else torch.float32
+
+    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)

@@ -1,0 +1,102 @@
+"""The KV cache's pages: rows of floats, or rows of units in the same streams as weights, [pages, heads, PAGE]."""
+
+import torch
+import triton
+import triton.language as tl
+
+from nybble import formats
+from nybble.backends.cache_codes import FLOAT_TYPES
+from nybble.backends.gpu import decode
+from nybble.backends.gpu.vendor import prefetch
+from nybble.backends.gpu.weights import as_argument, empty_streams
+from nybble.backends.records import PAGE, CacheType, KVCache
+
+MOST_SPLIT_TILES = 1024  # attention is split along the sequence only with fewer tiles than fill a device
+
+
+def allocate(pages: int, heads: int, head_size: int, type: CacheType, device: torch.device) -> KVCache:
+    rows = (pages, heads, PAGE)
+    if type in FLOAT_TYPES:
+        tensors = [torch.empty((*rows, head_size), dtype=FLOAT_TYPES[type], device=device) for _ in "kv"]
+    else:
+        tensors = [stream for _ in "kv" for stream in empty_streams(formats.named(type), rows, head_size, device)]
+    return KVCache(type, tuple(tensors), torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device))
+
+
+def as_arguments(cache: KVCache) -> tuple[decode.Streams, decode.Streams]:
+    """The keys and the values. Unlike those of weights, rows of floats are neither padded nor typed as words."""
+    half, format = len(cache.tensors) // 2, formats.named(cache.type)
+    return as_argument(format, cache.tensors[:half]), as_argument(format, cache.tensors[half:])
+
+
+@triton.jit
+def load_rows(rows, first, count, ROWS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, PTX: tl.constexpr):
+    """[ROWS, PADDED], with zeros from row `count` on unless that is None. Unwritten rows may hold NaN."""
+    row = tl.arange(0, ROWS)
+    live = row < (ROWS if count is None else count)
+    if rows.layout.kind == "float":
+        column = tl.arange(0, PADDED)[None, :]
+        tile = tl.load(rows.low + first * SIZE + (row[:, None] * SIZE + column), live[:, None] & (column < SIZE), 0.0)
+    else:
+        unit = tl.arange(0, PADDED // 32)[:, None]
+        units = decode.load_units(rows, first, row[None, :], unit, SIZE // 32, live[None, :])
+        values = decode.stack(decode.weights(rows, units, False, PTX)).to(tl.float16)
+        tile = tl.reshape(tl.permute(values, 1, 0, 2), (ROWS, PADDED))
+    return tile
+
+
+@triton.jit
+def prefetch_rows(rows, first, count, SIZE: tl.constexpr, PTX: tl.constexpr):
+    if rows.layout.kind == "float":
+        prefetch(rows.low + first * SIZE, count * SIZE * (rows.layout.low_bytes // 32), PTX)
+    else:
+        decode.prefetch_units(rows, first * (SIZE // 32), count * (SIZE // 32), PTX)
+
+
+@triton.jit
+def _store_plane(stream, unit, codes, live, BITS: tl.constexpr, NIBBLE_WISE: tl.constexpr):
+    """codes [rows, units, 32], of `BITS` each"""
+    place = tl.arange(0, 32 // BITS)
+    shifts = 4 * place if NIBBLE_WISE else place % 4 * 8 + place // 4 * BITS
+    words = tl.sum(tl.reshape(codes, codes.shape[:2] + [BITS, 32 // BITS]) << shifts, 3)
+    tl.store(stream + unit[:, :, None] * BITS + tl.arange(0, BITS), words, live[:, :, None])
+
+
+@triton.constexpr_function
+def _level(layout, index):
+    return layout.table[index] - layout.zero
+
+
+@triton.jit
+def store_rows(rows, row, live, values, SIZE: tl.constexpr):
+    """Writes values [n, PADDED] to the rows [n, 1] that are `live`, and returns what will be read back."""
+    PADDED: tl.constexpr = values.shape[1]
+    if rows.layout.kind == "float":
+        column = tl.arange(0, PADDED)[None, :]
+        stored = values.to(rows.low.dtype.element_ty)
+        tl.store(rows.low + row * SIZE + column, stored, live & (column < SIZE))
+    else:
+        L: tl.constexpr = rows.layout
+        LOWEST: tl.constexpr = max(-L.zero, -127)
+        groups = tl.reshape(values, (values.shape[0], PADDED // 32, 32))
+        most, least = tl.max(groups, 2), tl.min(groups, 2)
+        scale = (tl.where(most > -least, most, least) / LOWEST).to(tl.float16)
+        steps = groups / tl.where(scale == 0, 1.0, scale.to(tl.float32))[:, :, None]
+        if L.kind == "table":
+            codes, levels = tl.zeros(groups.shape, tl.int32), tl.full(groups.shape, LOWEST, tl.float32)
+            for i in tl.static_range(1, 16):
+                above = steps > (_level(L, i - 1) + _level(L, i)) / 2
+                codes, levels = tl.where(above, i, codes), tl.where(above, _level(L, i), levels)
+        else:
+            levels = tl.floor(tl.clamp(steps, LOWEST, L.largest - L.zero) + 0.5)
+            codes = levels.to(tl.int32) + L.zero
+
+        index = tl.arange(0, PADDED // 32)[None, :]
+        unit, live = row * (SIZE // 32) + index, live & (index < SIZE // 32)
+        BITS: tl.constexpr = L.low_bytes // 4
+        _store_plane(rows.low, unit, codes & (1 << BITS) - 1, live, BITS, L.kind == "table")
+        if L.high_bytes:
+            _store_plane(rows.high, unit, codes >> BITS, live, L.high_bytes // 4, False)
+        tl.store(rows.block + unit, scale.to(tl.int16, bitcast=True), live)
+        stored = tl.reshape(levels * scale.to(tl.float32)[:, :, None], values.shape)
+    return stored.to(tl.float32)

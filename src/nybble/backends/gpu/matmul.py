@@ -1,0 +1,180 @@
+"""Many tokens, on the matrix units: weights are decoded in registers and go there as the left operand.
+
+The order of K is free if both operands agree. A thread keeps whole units, as everywhere, and the activations are
+interleaved to match, so the loop moves nothing between threads. With a schedule, the same kernel is the grouped GEMM.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from nybble.backends.gpu import decode, experts
+from nybble.backends.gpu.job import Job, finish, io_argument, owns, part_arguments, prefetch_rows, rows_to_prefetch
+from nybble.backends.gpu.norm import CHUNK, normalize
+from nybble.backends.gpu.target import Target, ceil_div, power_of_two
+from nybble.backends.gpu.vendor import await_inputs
+from nybble.backends.gpu.weights import layout_of, units_of
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tokens: int
+    warps: int  # each owns 16 rows
+    chunks: int  # of columns, in each turn of the loop
+    stages: int  # tiles of activations in shared memory
+    split: bool  # whether several programs share the columns of a tile
+    operands: str  # Triton's name for how float32 operands are multiplied
+
+
+class Splits(NamedTuple):
+    """A kernel argument: where the programs that share a tile meet. The last to arrive adds up, in a fixed order."""
+
+    sums: Any  # float32 [tiles, splits, factors, rows, tokens]
+    arrivals: Any  # int32 [tiles], zero at the start
+
+
+def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> tuple[Tiling, int]:
+    """The tiles, and how many programs share the columns of each."""
+    matrix, factors = job.projections[0].matrix, len(job.parts[0])
+    groups = matrix.shape[0] if job.routing else 1
+    # Busy experts get more than their even share of the visits.
+    expected = ceil_div(3 * len(job.out), 2 * groups) if job.routing else len(job.out)
+    tokens = min(
+        max(power_of_two(expected), 16), (128 if target.shared_memory > 128 << 10 else 64) * 2 // dtype.itemsize
+    )
+    warps = 4 if tokens <= 32 else 8
+    unit_bytes = max(sum(layout_of(p.matrix.format).low_bytes for p in part) for part in job.parts)
+    chunks = 2 if tokens <= 32 and unit_bytes <= 16 and matrix.columns % (2 * CHUNK) == 0 else 1
+    stages = min(3, target.shared_memory // (2 * tokens * chunks * CHUNK * dtype.itemsize))
+
+    tiles = ceil_div(job.out.shape[1], 16 * warps) * max(ceil_div(len(job.out), tokens), min(groups, len(job.out)))
+    resident = target.processors * (16 // warps if tokens * factors <= 64 else 1)
+    steps = ceil_div(matrix.columns, chunks * CHUNK)
+    splits = 1 if deterministic else max(1, min(resident // tiles, steps // 2, 8))
+    return Tiling(tokens, warps, chunks, max(stages, 1), splits > 1, operands), ceil_div(steps, ceil_div(steps, splits))
+
+
+@triton.jit
+def _load_step(part, first_row, rows, step, units, WARPS: tl.constexpr, CHUNKS: tl.constexpr):
+    """[4 units, 8 rows a warp, 2, CHUNKS]: a thread gets the two rows that it holds of a matrix operand."""
+    thread_row = tl.arange(0, 8 * WARPS)[None, :, None, None]
+    row = thread_row // 8 * 16 + thread_row % 8 + tl.arange(0, 2)[None, None, :, None] * 8
+    unit = (step * CHUNKS + tl.arange(0, CHUNKS)) * 4 + tl.arange(0, 4)[:, None, None, None]
+    return [decode.load_units(factor.w, first_row, row, unit, units, row < rows) for factor in part.factors]
+
+
+@triton.jit
+def _accumulate(total, w, units, x, TILES: tl.constexpr, PTX: tl.constexpr):
+    values = decode.stack(decode.weights(w, units, x.dtype == tl.float32, PTX)).to(x.dtype)
+    values = tl.reshape(values, (4, TILES.warps, 8, 2, TILES.chunks, 16, 2))
+    values = tl.reshape(tl.permute(values, 1, 3, 2, 4, 5, 0, 6), (16 * TILES.warps, 128 * TILES.chunks))
+    return tl.dot(values, x, total, input_precision=TILES.operands)
+
+
+@triton.jit
+def _meet(totals, splits, ROWS: tl.constexpr, TOKENS: tl.constexpr):
+    """The sums over all splits, and whether this program is the one that has them."""
+    SIZE: tl.constexpr = ROWS * TOKENS
+    tile, count = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.num_programs(2)
+    sums = splits.sums + tile * count * len(totals) * SIZE + tl.arange(0, ROWS)[:, None] + tl.arange(0, TOKENS) * ROWS
+    for i in tl.static_range(len(totals)):
+        tl.store(sums + (tl.program_id(2) * len(totals) + i) * SIZE, totals[i])
+    tl.debug_barrier()
+    last = tl.atomic_add(splits.arrivals + tile, 1, sem="acq_rel") == count - 1
+    whole = ()
+    for i in tl.static_range(len(totals)):
+        total = tl.zeros((ROWS, TOKENS), tl.float32)
+        for pair in tl.range(0, tl.where(last, count, 0), 2, num_stages=1):
+            for split in tl.static_range(2):
+                index = (pair + split) * len(totals) + i
+                total += tl.load(sums + index * SIZE, pair + split < count, 0.0, cache_modifier=".cg")
+        whole = whole + (total,)
+    return whole, last
+
+
+@triton.jit
+def _multiply_part(
+    part, io, schedule, splits, units, ahead, ACTIVATION: tl.constexpr, TILES: tl.constexpr, PTX: tl.constexpr
+):
+    ROWS: tl.constexpr = 16 * TILES.warps
+    STEP: tl.constexpr = 128 * TILES.chunks
+    program, slot = tl.program_id(0) - part.first_program, tl.arange(0, TILES.tokens)[None, :]
+    steps = tl.cdiv(units * 32, STEP)
+    share = tl.cdiv(steps, tl.num_programs(2))
+    begin, end = tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, steps)
+    if schedule is None:
+        expert, rows, first = tl.zeros((), tl.int64), part.rows, tl.program_id(1) * TILES.tokens
+        count = io.outputs - first
+        output = first + tl.minimum(slot, count - 1)
+    else:
+        await_inputs(PTX)
+        chosen, first, count = experts.read_tile(schedule, tl.program_id(1))
+        known = chosen < io.experts
+        expert, rows = tl.where(known, chosen, 0).to(tl.int64), tl.where(known, part.rows, 0)
+        output = tl.load(schedule.visits + first + tl.minimum(slot, count - 1), count > 0, 0)
+
+    if count > 0:
+        first_row, rows_left = expert * part.rows + program * ROWS, rows - program * ROWS
+        current = _load_step(part, first_row, rows_left, begin, units, TILES.warps, TILES.chunks)
+        if schedule is None:
+            turn = (tl.program_id(1) * tl.num_programs(2) + tl.program_id(2)) * part.programs + program
+            prefetch_rows(part, turn * ahead, ahead, units, ACTIVATION, PTX)
+            await_inputs(PTX)
+        x = io.x + (output // io.visits).to(tl.int64) * io.x_stride + tl.arange(0, STEP)[:, None]
+        total, up = tl.full((ROWS, TILES.tokens), 0, tl.float32), tl.full((ROWS, TILES.tokens), 0, tl.float32)
+        for step in range(begin, end):
+            wanted = tl.where(step + 1 < end, rows_left, 0)
+            following = _load_step(part, first_row, wanted, step + 1, units, TILES.warps, TILES.chunks)
+            x_tile = tl.load(x + step * STEP)
+            total = _accumulate(total, part.factors[0].w, current[0], x_tile, TILES, PTX)
+            if ACTIVATION is not None:
+                up = _accumulate(up, part.factors[1].w, current[1], x_tile, TILES, PTX)
+            current = following
+
+        totals, last = (total,) if ACTIVATION is None else (total, up), True
+        if TILES.split:
+            totals, last = _meet(totals, splits, ROWS, TILES.tokens)
+        if last:
+            row = program * ROWS + tl.arange(0, ROWS)[:, None]
+            column, live = part.first_column + row, (row < part.rows) & (slot < count)
+            y = finish(totals, part, expert, row, row < rows, ACTIVATION)
+            if io.residual is not None:
+                y += tl.load(io.residual + output.to(tl.int64) * io.residual_stride + column, live)
+            tl.store(io.out + output.to(tl.int64) * io.out_stride + column, y, live)
+
+
+@triton.jit(do_not_specialize=["ahead"])
+def _matmul(
+    parts, io, schedule, splits, units, ahead,
+    PARTS: tl.constexpr, ACTIVATION: tl.constexpr, TILES: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
+    """The grid is (tiles of rows of all parts, tiles of tokens, splits)."""
+    for i in tl.static_range(PARTS):
+        if owns(parts[i]):
+            _multiply_part(parts[i], io, schedule, splits, units, ahead, ACTIVATION, TILES, PTX)
+
+
+def run(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> None:
+    tiles, splits = tiling(job, target, dtype, operands, deterministic)
+    matrix, device = job.projections[0].matrix, job.x.device
+    programs = [ceil_div(part[0].matrix.rows, 16 * tiles.warps) for part in job.parts]
+    schedule = job.routing and experts.schedule(target, job.routing, matrix.shape[0], tiles.tokens)
+    grid = (sum(programs), len(schedule.tiles) if schedule else ceil_div(len(job.out), tiles.tokens), splits)
+    meeting = None
+    if tiles.split:
+        sums = (grid[0] * grid[1], splits, len(job.parts[0]), 16 * tiles.warps, tiles.tokens)
+        meeting = Splits(
+            job.x.new_empty(sums, dtype=torch.float32), torch.empty(sums[0], dtype=torch.int32, device=device)
+        )
+
+    step = tiles.chunks * CHUNK
+    padded = ceil_div(matrix.columns, step) * step
+    x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, counters=meeting and meeting.arrivals)
+    parts, io = part_arguments(job, programs), io_argument(job._replace(x=x, norm=None))
+    target.launch(
+        _matmul, grid, parts, io, schedule, meeting, units_of(matrix), rows_to_prefetch(job, grid[0] * grid[1] * splits),
+        len(parts), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip

@@ -1,0 +1,62 @@
+"""RMSNorm, which also brings activations into the type and order that a matmul wants."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.backends.gpu.target import Target, ceil_div, power_of_two
+from nybble.backends.gpu.vendor import await_inputs
+from nybble.backends.records import Norm
+
+CHUNK = 128  # columns: four units, which four neighbouring threads bring to the matrix units
+
+
+@triton.jit(do_not_specialize=["counter_count"])
+def _normalize(
+    x, x_stride, norm, eps, residual, residual_stride, out, columns, out_columns, counters, counter_count,
+    BLOCK: tl.constexpr, INTERLEAVE: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
+    """The grid is (rows, blocks of columns). With a norm, one block covers the row."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PTX)
+    y = tl.load(x + row * x_stride + column, column < columns, 0.0).to(tl.float32)
+    if norm is not None:
+        y *= tl.load(norm + column, column < columns, 0.0) * tl.rsqrt(tl.sum(y * y) / columns + eps)
+    if residual is not None:
+        y += tl.load(residual + row * residual_stride + column, column < columns)
+    y = y.to(out.dtype.element_ty)
+    if INTERLEAVE:
+        y = tl.reshape(tl.permute(tl.reshape(y, (BLOCK // 128, 4, 16, 2)), 0, 2, 1, 3), (BLOCK,))
+    tl.store(out + row * out_columns + column, y, column < out_columns)
+    if counters is not None:  # noqa: SIM102 (the first test is settled at compile time)
+        if row + tl.program_id(1) == 0:
+            for first in range(0, counter_count, 128):
+                index = first + tl.arange(0, 128)
+                tl.store(counters + index, 0, index < counter_count)
+
+
+def normalize(
+    target: Target,
+    x: Tensor,
+    norm: Norm | None,
+    dtype: torch.dtype = torch.float32,
+    *,
+    residual: Tensor | None = None,
+    interleave_to: int | None = None,
+    counters: Tensor | None = None,
+) -> Tensor:
+    """norm(x) + residual, for x [T, K].
+
+    `interleave_to` pads each row with zeros to that length, and within each CHUNK has the four units take turns, two
+    values at a time. `counters` is cleared on the way, which saves the next kernel a launch.
+    """
+    out = torch.empty((len(x), interleave_to or x.shape[1]), dtype=dtype, device=x.device)
+    block = power_of_two(out.shape[1]) if norm else 2048
+    target.launch(
+        _normalize, (len(x), ceil_div(out.shape[1], block)),
+        x, x.stride(0), *(norm or (None, None)), residual, None if residual is None else residual.stride(0),
+        out, x.shape[1], out.shape[1], counters, 0 if counters is None else len(counters),
+        block, interleave_to is not None, num_warps=min(max(block // 512, 1), 16),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,50 @@
+"""What the tile rules know of a device, and the one place where kernels are launched on it."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    name: str
+    processors: int
+    shared_memory: int  # bytes that a program may use
+    ptx: int = 0  # the NVIDIA compute capability whose instructions kernels may use; 0 keeps them portable
+    warp: int = 32
+    narrow: torch.dtype = torch.bfloat16  # what activations are narrowed to for the matrix units
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Every kernel takes `PTX`, and calls `vendor.await_inputs` before it touches what the last one wrote."""
+        if self.ptx >= 90:
+            options["launch_pdl"] = True
+        if all(grid):
+            with torch.accelerator.device_index(self.device.index):
+                kernel[grid](*args, PTX=self.ptx, **options)
+
+
+@cache
+def detect(device: torch.device, portable: bool) -> Target:
+    if device.type == "cpu":
+        return Target(
+            device, "Triton's interpreter", 4, 64 << 10, narrow=torch.float32
+        )  # it has no bfloat16 arithmetic
+    card = getattr(torch, device.type).get_device_properties(device)
+    shared = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    if device.type == "xpu":
+        return Target(device, card.name, card.gpu_subslice_count, shared)
+    ptx = 0 if portable or torch.version.hip else 10 * card.major + card.minor
+    return Target(device, card.name, card.multi_processor_count, shared, ptx, card.warp_size)
+
+
+# Triton's own versions of these cost microseconds a call on the host.
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -1,0 +1,133 @@
+"""Weights on the device: the reorder into streams, and the kernel that expands rows of them."""
+
+from functools import cache, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.backends.gpu.decode import Constant, Streams, load_units, stack, weights
+from nybble.backends.gpu.target import Target, ceil_div
+from nybble.backends.gpu.vendor import await_inputs
+from nybble.backends.records import Matrix
+from nybble.formats import Format, Plain, codec
+from nybble.formats.layout import NIBBLE_WISE, UNIT, Layout, float_layout, reorder
+
+_BYTES_AT_ONCE = 32 << 20  # bounds the reorder's temporaries, which are about 16 times this
+_ELEMENTS = {1: torch.uint8, 2: torch.int16}  # by a unit's or block's bytes; otherwise words
+
+
+@cache
+def layout_of(format: Format) -> Layout:
+    return float_layout(format) if isinstance(format.code, Plain) else reorder(format, NIBBLE_WISE).layout
+
+
+def units_of(matrix: Matrix) -> int:
+    return ceil_div(matrix.columns, UNIT)
+
+
+def empty_streams(format: Format, rows: tuple[int, ...], columns: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Those of the four streams that the format has, each [*rows, elements]."""
+    layout = layout_of(format)
+    blocks = ceil_div(columns, UNIT) // layout.block_units
+    return tuple(
+        torch.empty(
+            (*rows, blocks * size // (dtype := _ELEMENTS.get(each, torch.int32)).itemsize), dtype=dtype, device=device
+        )
+        for size, each in zip(layout.stream_bytes, layout[1:5], strict=True)
+        if size
+    )
+
+
+def as_argument(format: Format, streams: tuple[Tensor, ...]) -> Streams:
+    sizes, grid, layout = _constants(format, streams[0].device)
+    present = iter(streams)
+    return Streams(*[next(present) if size else None for size in sizes], grid, layout)
+
+
+@cache
+def _constants(format: Format, device: torch.device) -> tuple[tuple[int, ...], Tensor | None, Any]:
+    layout = layout_of(format)
+    grid = reorder(format, NIBBLE_WISE).grid if layout.kind == "grid" else None
+    words = None if grid is None else torch.tensor(grid.view(np.int32), device=device)
+    return layout.stream_bytes, words, Constant(layout)
+
+
+def store(data: npt.NDArray[Any], format: Format, shape: tuple[int, ...], device: torch.device) -> Matrix:
+    streams = empty_streams(format, shape[:-1], shape[-1], device)
+    if data.size:
+        rows = data.reshape(-1, data.shape[-1])
+        step = ceil_div(_BYTES_AT_ONCE, rows.shape[1])
+        for first in range(0, len(rows), step):
+            chunk = torch.tensor(rows[first : first + step], device=device)
+            for stream, part in zip(streams, _split(chunk, format), strict=True):
+                stream.view(torch.uint8).view(len(rows), -1)[first : first + step] = part.reshape(len(chunk), -1)
+    # Kernels read weights without waiting for the work before them.
+    torch.get_device_module(device).synchronize(device)
+    return Matrix(format, shape, streams)
+
+
+def _split(rows: Tensor, format: Format) -> list[Tensor]:
+    if isinstance(format.code, Plain):
+        return [torch.nn.functional.pad(rows, (0, -rows.shape[1] % (UNIT * format.block_bytes)))]
+    constant = partial(torch.as_tensor, device=rows.device)
+    plan = reorder(format, NIBBLE_WISE)
+    joined = plan.forward(codec.normalize(format, rows.view(-1, format.block_bytes), constant), constant)
+    return list(joined.to(torch.uint8).split([size for size in plan.layout.stream_bytes if size], 1))
+
+
+def fetch(matrix: Matrix) -> npt.NDArray[Any]:
+    format, shape = matrix.format, (*matrix.shape[:-1], matrix.format.row_bytes(matrix.columns))
+    if not prod(shape):
+        return np.empty(shape, np.uint8)
+    streams = [stream.view(torch.uint8) for stream in matrix.streams]
+    if isinstance(format.code, Plain):
+        return streams[0][..., : shape[-1]].to("cpu", copy=True).numpy()
+    plan, constant = reorder(format, NIBBLE_WISE), partial(torch.as_tensor, device=streams[0].device)
+    blocks = prod(matrix.shape) // format.block_size
+    chunks = zip(
+        *(stream.view(blocks, -1).split(_BYTES_AT_ONCE // format.block_bytes) for stream in streams), strict=True
+    )
+    normal = [plan.backward(torch.cat(chunk, 1), constant).to(torch.uint8).cpu().numpy() for chunk in chunks]
+    return codec.denormalize(format, np.concatenate(normal)).reshape(shape)
+
+
+@triton.jit(do_not_specialize=["first_row", "count", "rows"])
+def _expand(
+    w, ids, out, first_row, count, rows, columns, scale, ROWS: tl.constexpr, LANES: tl.constexpr, PTX: tl.constexpr
+):
+    """out [count, columns] takes the rows `ids`, or those from `first_row`. A program owns ROWS x LANES units."""
+    units = tl.cdiv(columns, 32)
+    tiles = tl.cdiv(units, LANES)
+    first, first_unit = (tl.program_id(0) // tiles).to(tl.int64) * ROWS, tl.program_id(0) % tiles * LANES
+    unit, row = first_unit + tl.arange(0, LANES)[:, None], tl.arange(0, ROWS)[None, :]
+    if ids is None:
+        source = first_row + first
+    else:
+        await_inputs(PTX)
+        source = tl.load(ids + first).to(tl.int64)
+    live = (first + row < count) & (source >= 0) & (source < rows)
+    values = stack(weights(w, load_units(w, source, row, unit, units, live), True, PTX))
+    values = tl.reshape(tl.permute((values * scale).to(out.dtype.element_ty), 1, 0, 2), (ROWS, LANES * 32))
+    if ids is None:
+        await_inputs(PTX)
+    row, column = tl.arange(0, ROWS)[:, None], first_unit * 32 + tl.arange(0, LANES * 32)[None, :]
+    tl.store(out + first * columns + row * columns + column, values, (column < columns) & (first + row < count))
+
+
+def expand(
+    target: Target, matrix: Matrix, out: Tensor, *, first_row: int = 0, ids: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    """Fills out [count, K] with the rows `ids`, or with those from `first_row` on, counted through all experts."""
+    rows, lanes = (8, 32) if ids is None else (1, 128)
+    grid = (ceil_div(len(out), rows) * ceil_div(units_of(matrix), lanes),)
+    w = as_argument(matrix.format, matrix.streams)
+    target.launch(
+        _expand, grid, w, ids, out, first_row, len(out), prod(matrix.shape[:-1]), matrix.columns, scale, rows, lanes
+    )
+    return out

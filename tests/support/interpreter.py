@@ -1,0 +1,28 @@
+"""Makes Triton's interpreter fit for kernels that are built from many small functions."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+@cache
+def mend():
+    # Its broadcast turns the result of a scalar comparison into an integer, which it then refuses as a mask.
+    interpreter.InterpreterBuilder.create_splat = lambda _, to, x: interpreter.TensorHandle(
+        np.full(to.shape, x.data.flat[0]), x.dtype.scalar
+    )
+
+    # It sets up the whole language again for every call, and checks for overflows that it never reports.
+    call = interpreter.InterpretedFunction.__call__
+
+    def call_once_set_up(self, *args, **kwargs):
+        if tl.core.is_builtin(tl.core.load):
+            return call(self, *args, **kwargs)
+        return self.rewrite()(*args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_once_set_up
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
