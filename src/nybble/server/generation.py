@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,8 +14,8 @@ from nybble.server.plans import Plan
 from nybble.server.protocol import GenerationRequest
 from nybble.server.reply import Delta, ReplyReader
 
-# The event loop and the engine share one interpreter, so tokens that come faster than this are sent together.
-_SECONDS_BETWEEN_UPDATES = 0.04
+# The event loop takes its time from the engine, so the more requests are open, the more tokens go in one update.
+_PAUSE_PER_REQUEST, _LONGEST_PAUSE = 0.01, 0.1  # seconds
 
 
 @dataclass
@@ -37,13 +37,16 @@ class Update:
 
 
 class Generation:
-    def __init__(self, llm: LLM, request: GenerationRequest, on_close: Callable[["Generation"], None]) -> None:
+    def __init__(
+        self, llm: LLM, request: GenerationRequest, company: Sized, on_close: Callable[["Generation"], None]
+    ) -> None:
+        """`company` holds the requests that are open."""
         self.request = request
         self.choices: list[Choice] = []
         self.started = time.monotonic()
         self.first_token_at: float | None = None
         self.was_cut_off = False
-        self._llm, self._on_close = llm, on_close
+        self._llm, self._company, self._on_close = llm, company, on_close
         self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
         self._next_update = 0.0
         self._closed = False
@@ -97,7 +100,7 @@ class Generation:
         now = time.monotonic()
         self.first_token_at = self.first_token_at or now
         if piece.finish_reason or now >= self._next_update:
-            self._next_update = now + _SECONDS_BETWEEN_UPDATES
+            self._next_update = now + min(_PAUSE_PER_REQUEST * len(self._company), _LONGEST_PAUSE)
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._news.set)
 

@@ -84,7 +84,7 @@ class Service:
             raise InputError(f"the request asks for {request.sequences} sequences, over the limit of {limit}")
         if request.sequences + sum(other.request.sequences for other in self._open) > limit:
             raise HTTPException(429, f"the queue is full at {limit} sequences: try again later")
-        generation = Generation(self.llm, request, self._release)
+        generation = Generation(self.llm, request, self._open, self._release)
         self._open.add(generation)
         return generation
 
