@@ -4,35 +4,28 @@ A row is one query head of one token. Its softmax advances a page at a time, and
 row's arithmetic is the same in a prompt, in a batch and alone. Rows that share a KV head go through a page together.
 """
 
-from math import gcd, inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nybble.backends.cpu import maths
 from nybble.backends.cpu.isa import Isa
-from nybble.backends.cpu.language import WIDE, Array, Lanes, Pointer, Record, Variable, local, loop, when
+from nybble.backends.cpu.language import WIDE, Array, Lanes, Record, local, loop, when
 from nybble.backends.cpu.launch import Fixed, Launch
-from nybble.backends.cpu.pages import FloatPages, pages_of
+from nybble.backends.cpu.pages import KEYS, VALUES, FloatPages, pages_of
 from nybble.backends.cpu.runtime import empty, run
+from nybble.backends.cpu.softmax import MOST_ROWS, Rows, Tile
 from nybble.backends.cpu.values import (
     F32,
-    I32,
     Value,
-    clamp,
     concat,
-    constant,
     external,
-    fma,
     maximum,
     minimum,
-    vector,
-    where,
 )
 from nybble.backends.records import PAGE, Attention, Batch, CacheType, KVCache
 
-_MOST_ROWS = 32  # in a task: their queries and sums stay in the first-level cache, beside a page
 _NO_SCORE = -1e30  # finite, so that a page that a row cannot see leaves it as it was
 
 
@@ -74,9 +67,9 @@ def attention(
     prepare = Launch(isa, _prepare, tokens * kv_heads, *arguments)
 
     rows = max(1, batch.longest) * (query_heads // kv_heads)
-    tile = min(isa.tile, rows)
-    tiles = -(-rows // tile)
-    share = tile * max(1, min(_MOST_ROWS // tile, tiles, tiles * kv_heads * sequences // torch.get_num_threads()))
+    tiles = -(-rows // isa.tile)
+    tile = isa.tile if batch.longest > 1 else -(-rows // tiles)  # prompts of all lengths share a kernel
+    share = tile * max(1, min(MOST_ROWS // tile, tiles, tiles * kv_heads * sequences // torch.get_num_threads()))
     work = _Work(Fixed(pages), Fixed(tile), share, -(-rows // share), spec.window or 2**31, spec.sinks, gate)
     attend = Launch(isa, _attend, kv_heads * work.shares * sequences, queries, tensors, batch, work, out)
     run(isa, [prepare], [attend])
@@ -125,9 +118,9 @@ def _prepare(
     if cache is not None:
         position, new = batch.positions[token], local(pages.width)
         page = batch.pages[batch.owners[token], position // PAGE]
-        for kind, write in enumerate((pages.write_key, pages.write_value)):
+        for kind in (KEYS, VALUES):
             new[whole] = prepared(1 + kind, kv_head)
-            write(cache[kind][page, kv_head].pointer, position % PAGE, new)
+            pages.write(kind, cache[kind][page, kv_head].pointer, position % PAGE, new)
 
 
 def _rotate(x: Value, rope: Record, token: Value) -> Value:
@@ -140,22 +133,13 @@ def _rotate(x: Value, rope: Record, token: Value) -> Value:
     return concat([turned, x[2 * pairs :]]) if 2 * pairs < x.lanes else turned
 
 
-class _Rows:
-    """A task's rows, and the state of their softmaxes."""
-
-    def __init__(self, width: int) -> None:
-        self.queries, self.outputs = local(_MOST_ROWS, width), local(_MOST_ROWS, width)
-        self.largest, self.totals = local(_MOST_ROWS), local(_MOST_ROWS, WIDE)
-        self.positions = local(_MOST_ROWS, dtype=I32)
-
-
 def _attend(isa: Isa, task: Value, queries: Array, cache: list[Array], batch: Record, work: Record, out: Array) -> None:
     pages, sequences, group = work.pages, batch.starts.shape[0] - 1, queries.shape[1] // cache[0].shape[1]
     # Sequences vary fastest, so that a run of tasks holds its part of a long prompt and no more.
     sequence, share, kv_head = task % sequences, task // sequences % work.shares, task // sequences // work.shares
     start, first = batch.starts[sequence], share * work.share
     count = minimum((batch.starts[sequence + 1] - start) * group - first, work.share)
-    rows, whole = _Rows(pages.width), Lanes(0, pages.width)
+    rows, whole = Rows(pages.width), Lanes(0, pages.width)
 
     def place(row: Value) -> tuple[Value, Value]:
         return start + (first + row) // group, kv_head * group + (first + row) % group
@@ -171,9 +155,10 @@ def _attend(isa: Isa, task: Value, queries: Array, cache: list[Array], batch: Re
         last = rows.positions[count - 1] // PAGE
         for index in loop(maximum(rows.positions[0] - work.window + 1, 0) // PAGE, last + 1):
             page, following = (batch.pages[sequence, at] for at in (index, minimum(index + 1, last)))
-            here, ahead = ([tensor[at, kv_head].pointer for tensor in cache] for at in (page, following))
+            here = [pages.read(kind, cache[kind][page, kv_head].pointer) for kind in (KEYS, VALUES)]
+            ahead = [tensor[following, kv_head].pointer for tensor in cache]
             for row in loop(0, count, work.tile):
-                _Tile(isa, work, rows, row, index * PAGE).visit(here, ahead)
+                Tile(isa, work, rows, row, index * PAGE).visit(here, ahead)
 
         for row in loop(count):
             (token, head), head_lanes = place(row), Lanes(0, pages.size)
@@ -181,77 +166,3 @@ def _attend(isa: Isa, task: Value, queries: Array, cache: list[Array], batch: Re
             out[token, head, head_lanes] = (
                 y if work.gate is None else y * maths.sigmoid(work.gate[token, head, head_lanes])
             )
-
-
-class _Tile:
-    """Some rows at one page. A slot that a row cannot see may hold anything, so it is left out, not given weight 0."""
-
-    def __init__(self, isa: Isa, work: Record, rows: _Rows, first: Value, page_start: Value) -> None:
-        self.work, self.rows, self.first, self.page_start = work, rows, first, page_start
-        self.pages: FloatPages = work.pages
-        self.members = range(work.tile)
-        self.strips = 1 << (isa.tile // work.tile).bit_length() - 1  # fewer rows leave registers for more columns
-        self.weights, self.decays = local(work.tile, PAGE), local(work.tile)
-
-    def visit(self, page: list[Pointer], following: list[Pointer]) -> None:
-        (start, _), (_, stop) = self._visible(0), self._visible(self.members[-1])
-        with when(start < stop):
-            self._score(page[0], following[0], start, stop)
-            self._weigh()
-            self._mix(page[1], following[1], start, stop)
-
-    def _visible(self, member: Any) -> tuple[Value, Value]:
-        """The range of slots that a row sees."""
-        stop = self.rows.positions[self.first + member] + 1 - self.page_start
-        return clamp(stop - self.work.window, 0, PAGE), clamp(stop, 0, PAGE)
-
-    def _score(self, page: Pointer, following: Pointer, start: Value, stop: Value) -> None:
-        pages, strips = self.pages, gcd(self.strips, PAGE // WIDE)
-        step_bytes = pages.page_bytes * strips * WIDE * WIDE // (PAGE * pages.width)
-        for strip in loop(start // (WIDE * strips) * strips, (stop + WIDE - 1) // WIDE, strips):
-            sums = [Variable(constant(0, F32, WIDE * strips)) for _ in self.members]
-            for first in loop(0, pages.width, WIDE):
-                (following + (strip // strips * (pages.width // WIDE) + first // WIDE) * step_bytes).prefetch(
-                    step_bytes
-                )
-                queries = self.rows.queries[self.first].pointer + 4 * first
-                for step in range(WIDE):
-                    keys = concat([pages.keys(page, strip + index, first, step) for index in range(strips)])
-                    for member, total in enumerate(sums):
-                        total.value = fma(keys, queries.load(F32, at=4 * (member * pages.width + step)), total.value)
-            for member, total in enumerate(sums):
-                self.weights[member, Lanes(strip * WIDE, WIDE * strips)] = total.value
-
-    def _weigh(self) -> None:
-        """Turns scores into weights, relative to the largest score so far."""
-        rows, slots = self.rows, vector(range(PAGE), I32)
-        for member in loop(len(self.members)):
-            row, (start, stop) = self.first + member, self._visible(member)
-            with when(stop - start < PAGE):
-                seen = (slots >= start) & (slots < stop)
-                self.weights[member, Lanes(0, PAGE)] = where(seen, self.weights[member, Lanes(0, PAGE)], -inf)
-            largest = maximum(rows.largest[row], maths.fold(self.weights[member, Lanes(0, PAGE)], maximum)[0])
-            self.decays[member] = decay = maths.exp(rows.largest[row] - largest)
-            rows.largest[row], total = largest, rows.totals[row, Lanes()] * decay
-            for first in range(0, PAGE, WIDE):
-                self.weights[member, Lanes(first)] = weights = maths.exp(self.weights[member, Lanes(first)] - largest)
-                total += weights
-            rows.totals[row, Lanes()] = total
-
-    def _mix(self, page: Pointer, following: Pointer, start: Value, stop: Value) -> None:
-        pages, strips = self.pages, gcd(self.strips, self.pages.width // WIDE)
-        step_bytes = pages.page_bytes * strips * WIDE // (PAGE * pages.width)
-        ranges = [self._visible(member) for member in self.members]
-        common = where(ranges[-1][0] > start, start, maximum(ranges[0][1], start))  # all rows see start to here
-        for strip in loop(0, pages.width // WIDE, strips):
-            outputs = [(self.first + member, Lanes(strip * WIDE, WIDE * strips)) for member in self.members]
-            sums = [Variable(self.rows.outputs[at] * self.decays[member]) for member, at in enumerate(outputs)]
-            for ragged, bounds in enumerate(((start, common), (common, stop))):
-                for slot in loop(*bounds):
-                    (following + (strip // strips * PAGE + slot) * step_bytes).prefetch(step_bytes)
-                    values = concat([pages.values(page, strip + index, slot) for index in range(strips)])
-                    for member, (total, (low, high)) in enumerate(zip(sums, ranges, strict=True)):
-                        more = fma(values, self.weights[member, slot], total.value)
-                        total.value = where((slot >= low) & (slot < high), more, total.value) if ragged else more
-            for at, total in zip(outputs, sums, strict=True):
-                self.rows.outputs[at] = total.value

@@ -5,6 +5,7 @@ scale, and the sums that stand in for the weights' zero point (`starts`) and off
 [chunks, tokens, units of a chunk], so a product that works through one chunk of K reads memory in order.
 """
 
+from functools import reduce
 from operator import add
 from typing import Literal, NamedTuple
 
@@ -17,12 +18,13 @@ from nybble.backends.cpu.language import Array, Lanes, Pointer, Record, loop, wh
 from nybble.backends.cpu.launch import Fixed, Launch
 from nybble.backends.cpu.panels import QUADS, groups_in, has_offsets
 from nybble.backends.cpu.runtime import empty
-from nybble.backends.cpu.values import F32, I8, I16, I32, Value, maximum, vector, where
+from nybble.backends.cpu.values import F32, I8, I16, I32, Value, concat, maximum, vector, where
 from nybble.backends.records import Norm, Precision
 from nybble.formats.layout import UNIT, Layout
 
 SCALE_AT, STARTS_AT = UNIT, UNIT + 4
-_LARGEST = 127
+_LARGEST, _INT16 = 127, 2**15 - 1
+_TYPICAL = 47  # a little over the mean magnitude of the codes of normally distributed numbers
 
 
 class Coding(NamedTuple):
@@ -38,6 +40,8 @@ class Coding(NamedTuple):
     run: int = QUADS
     centre: int = 0
     offsets: bool = False  # whether the weights have a part that is not a multiple of `code - centre`
+    block: int = 0  # the units of a two-level scale, if its integer part multiplies the pairs
+    limits: tuple[int, int] = (0, 0)  # if not 0: on the magnitudes of a lane's codes in a run, and on a pair's sum
 
     @property
     def has_starts(self) -> bool:
@@ -64,10 +68,19 @@ def coding_for(isa: Isa, layout: Layout, precision: Precision) -> Coding:
     centre = (layout.largest + 1) // 2 if has_offsets(layout) and layout.largest > 15 else int(layout.zero)
     method = "unsigned" if isa.unsigned_weights else "signed"
     coding = Coding(method, groups, QUADS // groups, centre, has_offsets(layout) or centre != layout.zero)
-    if method == "signed" and isinstance(isa, Avx2) and 2 * layout.largest * _LARGEST < 2**15:
-        fitting = (2**15 - 1) // (2 * max(centre, layout.largest - centre) * _LARGEST)
-        return coding._replace(method="pairs", run=min(coding.run, 1 << fitting.bit_length() - 1))
-    return coding
+    if method != "signed" or not isinstance(isa, Avx2):
+        return coding
+
+    # What int16 can hold. ggml gives 256 activations one scale where the weights have such blocks, so there a scale
+    # for every 32 may grow a little to keep the sums in range, and still be the finer.
+    lane_sum, pair_sum = _INT16 // max(centre, layout.largest - centre), _INT16 // layout.largest
+    two_level = layout.block_units == 8 and layout.s.count > 0
+    longest = lane_sum // (2 * (_TYPICAL if two_level else _LARGEST))
+    if pair_sum < 2 * _LARGEST and not two_level:
+        return coding
+    run = min(coding.run, 1 << longest.bit_length() - 1)
+    limits = (lane_sum * (lane_sum < 2 * run * _LARGEST), pair_sum * (pair_sum < 2 * _LARGEST))
+    return coding._replace(method="pairs", run=run, block=layout.block_units * two_level, limits=limits)
 
 
 def encode(isa: Isa, x: Tensor, norm: Norm | None, coding: Coding) -> tuple[Tensor, Launch]:
@@ -99,7 +112,13 @@ def _encode(isa: Isa, token: Value, x: Array, norm: Record, records: Array, codi
 
 def _quantize(values: Value, record: Pointer, coding: Coding) -> None:
     # Compared as integers, NaN is the largest magnitude. So it reaches the scale, and from there every output.
-    largest = maths.fold(values.view(I32) & 0x7FFFFFFF, maximum)[0].view(F32)
+    bounds, (lane_limit, pair_limit) = [values], coding.limits  # each code may round up by a half
+    if lane_limit:
+        quads = concat([maths.fold(run, add, 4) for run in maths.magnitude(values).split(4 * coding.run)])
+        bounds.append((quads[::2] + quads[1::2]) * (_LARGEST / (lane_limit - coding.run - 1)))
+    if pair_limit:
+        bounds.append((values[::2] + values[1::2]) * (_LARGEST / (pair_limit - 2)))
+    largest = reduce(maximum, (maths.fold(maths.magnitude(bound).view(I32), maximum) for bound in bounds))[0].view(F32)
     scale, codes = largest / _LARGEST, maths.rounded(values * where(largest > 1e-36, _LARGEST / largest, 0))
     record.store(codes.to(I8))
     record.store(scale, at=SCALE_AT)

@@ -51,7 +51,7 @@ def _schedule(isa: Isa, task: Value, ids: Array, schedule: Record, inputs: Value
         end = placed.value + ends[expert]
         ends[expert] = placed.value
         for _ in repeat(lambda: placed.value < end):  # noqa: B023 (called at once)
-            count = minimum(end - placed.value, block)
+            count = (end - placed.value) // ((end - placed.value + block - 1) // block)
             for column, value in enumerate((expert, placed.value, count)):
                 blocks[filled.value, column] = value
             placed.value += count

@@ -15,12 +15,15 @@ from nybble.backends.cpu.values import (
     I8,
     I16,
     I32,
+    Int,
     Value,
     concat,
     constant,
     external,
+    lift,
     minimum,
     opaque,
+    size_of,
     typed,
     vector,
     where,
@@ -72,15 +75,14 @@ class Isa:
         return (bits | x.view(I32) >> 16 & 0x8000).to(I16)
 
     def settled(self, sums: Value) -> Value:
-        """The same value. LLVM would turn a chain of integer sums into a tree, which needs too many registers."""
+        """The same value. It stops LLVM from moving loads and sums about, which takes too many registers."""
         return sums
 
     def pause(self) -> None:
         """Tells the processor that a loop is only waiting."""
 
     def _by_register(self, instruction: Callable[..., Value], *vectors: Value) -> Value:
-        """Applies an instruction to vectors of 64 bytes."""
-        pieces = [whole.split(whole.lanes * self.register_bytes // 64) for whole in vectors]
+        pieces = [whole.split(self.register_bytes // size_of(whole.dtype)) for whole in vectors]
         return concat([instruction(*registers) for registers in zip(*pieces, strict=True)])
 
 
@@ -95,17 +97,17 @@ class _Extended(Isa):
 
 
 class Avx2(_Extended):
-    name, machine, register_bytes, tile = "avx2", "x86_64", 32, 4
+    name, machine, register_bytes, tile = "avx2", "x86_64", 32, 6
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c", "bmi", "bmi2")
 
     def dot2(self, weights: Value, x: Value) -> Value:
         """To int16 lanes, the saturating sums of the products of two unsigned with two signed bytes."""
         return self._by_register(partial(external, "llvm.x86.avx2.pmadd.ub.sw", typed(I16, 16)), weights, x)
 
-    def add_pairs(self, x: Value) -> Value:
-        """int16 -> int32"""
-        ones = constant(1, I16, x.lanes)
-        return self._by_register(partial(external, "llvm.x86.avx2.pmadd.wd", typed(I32, 8)), x, ones)
+    def add_pairs(self, x: Value, factors: Int = 1) -> Value:
+        """To int32 lanes, the sums of the products of two int16."""
+        factors = lift(factors, I16, x.lanes)
+        return self._by_register(partial(external, "llvm.x86.avx2.pmadd.wd", typed(I32, 8)), x, factors)
 
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
         # With the weights' signs moved to x, which is never -128, no pair of products saturates.

@@ -14,11 +14,12 @@ from nybble.backends.cpu.language import Array, Lanes, Record, call, local, loop
 from nybble.backends.cpu.launch import Launch
 from nybble.backends.cpu.panels import ROWS, grid_of, reorder_of
 from nybble.backends.cpu.runtime import empty, run
-from nybble.backends.cpu.values import I32, I64, Value, clamp, constant, fma, minimum
+from nybble.backends.cpu.values import I32, I64, Value, clamp, constant, fma, minimum, where
 from nybble.backends.records import CLAMP, CLAMPED_SLOPE, Activation, Norm, Precision, Projection, Routing
 from nybble.formats.layout import UNIT
 
 BLOCK = 128  # tokens that share the decoding of a panel
+_TILES = range(1, products.DIRECT + 1)
 
 
 class _Product(NamedTuple):
@@ -29,8 +30,7 @@ class _Product(NamedTuple):
     records: Tensor  # [chunks, tokens, bytes]
     units: int
     chunk: int
-    matvec: int
-    unpack: int
+    direct: list[int]  # for 1, 2, ... tokens. Only those that can be called are compiled
     matmul: int
     bias: Tensor | None  # [experts, N]
     scale: Tensor | None  # [experts]
@@ -49,6 +49,7 @@ def project(
     """The outputs side by side. Each is one projection or, with an activation, a gate and an up."""
     x = x[:, None] if x.ndim == 2 else x
     visits = len(x) if routing is None else routing.ids.numel()
+    tiles = [min(visits, products.DIRECT)] if routing is None else range(visits + 1)
     preparation: list[Launch] = []
     encoded: dict[Coding, Tensor] = {}
 
@@ -65,9 +66,8 @@ def project(
             encoded[coding],
             -(-matrix.columns // UNIT),
             coding.chunk,
-            address_of(products.matvec, isa, layout, coding),
-            address_of(products.unpack, isa, layout, coding),
-            address_of(products.matmul, isa, coding),
+            [address_of(products.direct, isa, layout, coding, tile) if tile in tiles else 0 for tile in _TILES],
+            address_of(products.matmul, isa, coding) if visits > products.DIRECT else 0,
             bias[None] if bias is not None and bias.ndim == 1 else bias,
             scale,
         )
@@ -103,8 +103,8 @@ def _project(
     stack, panels, _ = factors[0].panels.shape
     block, panel = task // panels, task % panels
     if schedule is None:
-        size = (out.shape[0] + blocks * isa.tile - 1) // (blocks * isa.tile) * isa.tile
-        expert, first, count = constant(0, I64), block * size, minimum(out.shape[0] - block * size, size)
+        expert, first = constant(0, I64), out.shape[0] * block // blocks
+        count = out.shape[0] * (block + 1) // blocks - first
         tokens = local(BLOCK, dtype=I32)
         for member in loop(count):
             tokens[member] = first + member
@@ -112,20 +112,21 @@ def _project(
         expert, first, count = (schedule.blocks[block, column] for column in range(3))
         tokens = (schedule.tokens.pointer + 4 * first).array(I32, BLOCK)
 
-    chunk, sums = scratch(products.UNPACKED_BYTES), [local(BLOCK, ROWS) for _ in factors]
+    chunk, sums = scratch(products.DECODED_BYTES), [local(BLOCK, ROWS) for _ in factors]
     for product, totals in zip(factors, sums, strict=True):
         for member in loop(count):
             totals[member, Lanes()] = 0
         with when((count > 0) & (expert < stack)):
             weights, grid, records = product.panels[expert, panel].pointer, product.grid.pointer, product.records
-            with when(count == 1):
-                start = records[0, tokens[0]].pointer
-                call(product.matvec, weights, grid, product.units, start, records.strides[0], totals.pointer)
-            with when(count > 1):
-                for index in loop(records.shape[0]):
-                    units = minimum(product.units - index * product.chunk, product.chunk)
-                    call(product.unpack, weights, grid, index * product.chunk, units, chunk)
-                    call(product.matmul, chunk, units, records[index].pointer, tokens.pointer, count, totals.pointer)
+            direct = product.direct[0]
+            for fewer, routine in enumerate(product.direct):
+                direct = where(count > fewer, routine, direct)
+            for index in loop(records.shape[0]):
+                units = minimum(product.units - index * product.chunk, product.chunk)
+                operands = chunk, units, records[index].pointer, tokens.pointer, totals.pointer
+                call(direct, weights, grid, index * product.chunk, *operands)
+                with when(count > products.DIRECT):
+                    call(product.matmul, count, *operands)
             _scale_and_shift(product, expert, panel, rows, count, totals)
 
     for part in strips(minimum((panel + 1) * ROWS, rows), panel * ROWS):

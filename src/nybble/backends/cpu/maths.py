@@ -22,6 +22,10 @@ def total(x: Value) -> Value:
     return fold(x.resized(1 << (x.lanes - 1).bit_length()), add)[0]
 
 
+def magnitude(x: Value) -> Value:
+    return (x.view(I32) & 0x7FFFFFFF).view(F32)
+
+
 def rounded(x: Value) -> Value:
     """The nearest int32, for magnitudes below 2^22."""
     return (x + _ROUNDER).view(I32) - 0x4B400000

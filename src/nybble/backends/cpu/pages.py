@@ -6,36 +6,42 @@ each slot, and values in strips of 16 dimensions. A slot's bytes are its own: wr
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from nybble.backends.cache_codes import FLOAT_TYPES, LEVELS, rotation_size
 from nybble.backends.cpu import maths
 from nybble.backends.cpu.isa import Isa
-from nybble.backends.cpu.language import WIDE, Array, Lanes, Pointer, loop, scratch
-from nybble.backends.cpu.panels import from_bfloat
+from nybble.backends.cpu.language import WIDE, Array, Lanes, Pointer, local, loop
+from nybble.backends.cpu.panels import QUADS, VECTOR, from_bfloat, plane
 from nybble.backends.cpu.values import (
     F32,
     I8,
     I16,
     I32,
-    Type,
     Value,
     clamp,
+    concat,
     constant,
     maximum,
     minimum,
-    splat,
     vector,
     where,
 )
 from nybble.backends.records import PAGE, CacheType
+from nybble.formats.layout import UNIT
 
-GROUP = 32  # values that share a scale
+KEYS, VALUES = range(2)
+
+
+class Page(NamedTuple):
+    """Keys or values, ready to be multiplied."""
+
+    numbers: Array  # keys [PAGE / 16, width, 16] or values [width / 16, PAGE, 16]
+    scales: Array | None = None  # float32 [width / 32, PAGE]
 
 
 @dataclass(frozen=True)
 class FloatPages:
-    """Keys are [PAGE / 16, width, 16] and values [width / 16, PAGE, 16]."""
-
     isa: Isa
     type: CacheType
     size: int  # of a head
@@ -53,33 +59,25 @@ class FloatPages:
         """To the basis that the cache is in, or back."""
         return x
 
-    def write_key(self, page: Pointer, slot: Value, head: Array) -> None:
+    def write(self, kind: int, page: Pointer, slot: Value, head: Array) -> None:
+        numbers = self.read(kind, page).numbers
         for first in loop(0, self.width, WIDE):
-            numbers = self._narrowed(head[Lanes(first)])
-            for lane in range(WIDE):
-                self._keys(page)[slot // WIDE, first + lane, slot % WIDE] = numbers[lane]
+            strip = self._narrowed(head[Lanes(first)])
+            if kind == VALUES:
+                numbers[first // WIDE, slot, Lanes()] = strip
+            else:
+                for lane in range(WIDE):
+                    numbers[slot // WIDE, first + lane, slot % WIDE] = strip[lane]
 
-    def write_value(self, page: Pointer, slot: Value, head: Array) -> None:
-        for strip in loop(self.width // WIDE):
-            self._values(page)[strip, slot, Lanes()] = self._narrowed(head[Lanes(strip * WIDE)])
+    def read(self, kind: int, page: Pointer) -> Page:
+        return Page(page.array(F32 if self.type == "f32" else I16, *self._shape(kind)))
 
-    def keys(self, page: Pointer, strip: Value, first: Value, step: int) -> Value:
-        """Dimension `first + step` of a strip of slots; `first` is a multiple of 16, and `step` is below it."""
-        return self._widened(self._keys(page)[strip, first][Lanes(step * WIDE)])
+    def widened(self, x: Value) -> Value:
+        """A page's numbers as float32."""
+        return x if self.type == "f32" else self.isa.from_half(x) if self.type == "f16" else from_bfloat(x)
 
-    def values(self, page: Pointer, strip: Value, slot: Value) -> Value:
-        """A strip of a slot's dimensions."""
-        return self._widened(self._values(page)[strip, slot, Lanes()])
-
-    @property
-    def _dtype(self) -> Type:
-        return F32 if self.type == "f32" else I16
-
-    def _keys(self, page: Pointer) -> Array:
-        return page.array(self._dtype, PAGE // WIDE, self.width, WIDE)
-
-    def _values(self, page: Pointer) -> Array:
-        return page.array(self._dtype, self.width // WIDE, PAGE, WIDE)
+    def _shape(self, kind: int) -> tuple[int, int, int]:
+        return (self.width // WIDE, PAGE, WIDE) if kind == VALUES else (PAGE // WIDE, self.width, WIDE)
 
     def _narrowed(self, x: Value) -> Value:
         if self.type != "bf16":
@@ -87,20 +85,17 @@ class FloatPages:
         bits = x.view(I32)
         return where(bits & 0x7FFFFFFF > 0x7F800000, 0x7FC0, bits + 0x7FFF + (bits >> 16 & 1) >> 16).to(I16)
 
-    def _widened(self, x: Value) -> Value:
-        return x if self.type == "f32" else self.isa.from_half(x) if self.type == "f16" else from_bfloat(x)
-
 
 class CodedPages(FloatPages):
-    """A group is its codes, then a float16 scale. Codes are signed bytes, or else 16 bytes with dimension j in the
-    low nibble of byte j and j + 16 in the high, then any fifth bits as 32 in order.
+    """[PAGE / 16, width / 32] tiles, each like a unit of a panel: bit planes of the codes, then 16 float16 scales.
 
-    Values are [groups, PAGE] of those. Keys are [PAGE / 16, groups], with each byte and scale given for 16 slots.
+    A quad of keys is [4 dimensions, 16 slots] and one of values [16 slots, 4 dimensions]. `read` spreads the codes
+    over bytes in the first-level cache, 64 at a time, and leaves the scales to be applied to whole sums.
     """
 
     @property
     def page_bytes(self) -> int:
-        return PAGE * self.width // GROUP * (self._code_bytes + 2)
+        return PAGE // WIDE * self.width // UNIT * self._tile_bytes
 
     def rotated(self, x: Value) -> Value:
         size = rotation_size(self.size)
@@ -109,78 +104,76 @@ class CodedPages(FloatPages):
             x = x[[lane ^ distance for lane in range(x.lanes)]] + x * signs
         return x * size**-0.5
 
-    def write_key(self, page: Pointer, slot: Value, head: Array) -> None:
-        packed = scratch(2 * GROUP)
-        for group in loop(self.width // GROUP):
-            self._pack(head[Lanes(group * GROUP, GROUP)], packed)
-            start = self._key_group(page, slot // WIDE, group)
-            for byte in loop(self._code_bytes):
-                start.store(packed.load(I8, at=byte), at=byte * WIDE + slot % WIDE)
-            start.store(packed.load(I16, at=self._code_bytes), at=self._code_bytes * WIDE + slot % WIDE * 2)
+    def write(self, kind: int, page: Pointer, slot: Value, head: Array) -> None:
+        for unit in loop(self.width // UNIT):
+            codes, scale = self._quantized(head[Lanes(unit * UNIT, UNIT)])
+            quads, tile, lane = codes.to(I8).view(I32), self._tile(page, slot // WIDE, unit), slot % WIDE
+            words = [constant(0, I32)] * self._bits
+            for first_bit, bits in self._planes:
+                for quad in range(QUADS):
+                    word, shift = divmod(quad * bits, 8)
+                    words[first_bit + word] |= (quads[quad] >> first_bit & ((1 << bits) - 1) * 0x01010101) << shift
+            for index, packed in enumerate(words):
+                if kind == VALUES:
+                    tile.store(packed, at=index * VECTOR + 4 * lane)
+                else:
+                    for byte in range(4):
+                        tile.store((packed >> 8 * byte).to(I8), at=index * VECTOR + byte * WIDE + lane)
+            tile.store(scale, at=self._bits * VECTOR + 2 * lane)
 
-    def write_value(self, page: Pointer, slot: Value, head: Array) -> None:
-        for group in loop(self.width // GROUP):
-            self._pack(head[Lanes(group * GROUP, GROUP)], self._value_group(page, group, slot))
+    def read(self, kind: int, page: Pointer) -> Page:
+        numbers, scales = local(*self._shape(kind), dtype=I8), local(self.width // UNIT, PAGE)
+        interleaved = [quad * WIDE + slot for slot in range(WIDE) for quad in range(4)]
+        for strip in loop(PAGE // WIDE):
+            for unit in loop(self.width // UNIT):
+                tile = self._tile(page, strip, unit)
+                scales[unit, Lanes(strip * WIDE)] = self.isa.from_half(tile.load(I16, WIDE, at=self._bits * VECTOR))
+                for half in range(2):
+                    quads = concat([self._levels(tile, 4 * half + quad).view(I32) for quad in range(4)])
+                    if kind == VALUES:
+                        numbers[2 * unit + half, strip * WIDE].pointer.store(quads[interleaved])
+                    else:
+                        numbers[strip, unit * UNIT + half * WIDE].pointer.store(quads)
+        return Page(numbers, scales)
 
-    def keys(self, page: Pointer, strip: Value, first: Value, step: int) -> Value:
-        start, half = self._key_group(page, strip, first // GROUP), first // WIDE % 2
-        scales = self.isa.from_half(start.load(I16, WIDE, at=self._code_bytes * WIDE))
-        if self._bits == 8:
-            return (start + half * WIDE * WIDE).load(I8, WIDE, at=step * WIDE).to(I32).to(F32) * scales
-        fifths = (start + half * 2 * WIDE).load(I8, WIDE, at=(WIDE + step // 8) * WIDE).widen(I32) >> step % 8
-        return self._levels(start.load(I8, WIDE, at=step * WIDE), half, fifths) * scales
-
-    def values(self, page: Pointer, strip: Value, slot: Value) -> Value:
-        start, half = self._value_group(page, strip // 2, slot), strip % 2
-        scale = self.isa.from_half(splat(start.load(I16, at=self._code_bytes), WIDE))
-        if self._bits == 8:
-            return start.load(I8, WIDE, at=half * WIDE).to(I32).to(F32) * scale
-        fifths = splat(start.load(I32, at=WIDE), WIDE) >> vector(range(WIDE), I32) + half * WIDE
-        return self._levels(start.load(I8, WIDE), half, fifths) * scale
+    def widened(self, x: Value) -> Value:
+        return x.to(I32).to(F32)
 
     @property
     def _bits(self) -> int:
         return (len(LEVELS[self.type]) - 1).bit_length()
 
     @property
-    def _code_bytes(self) -> int:
-        return GROUP * self._bits // 8
+    def _planes(self) -> list[tuple[int, int]]:
+        """The first bit of each, and how many it has."""
+        return [(0, 4), (4, 1)] if self._bits == 5 else [(0, self._bits)]
+
+    @property
+    def _tile_bytes(self) -> int:
+        return self._bits * VECTOR + 2 * WIDE
 
     @property
     def _is_table(self) -> bool:
         return LEVELS[self.type][1] - LEVELS[self.type][0] > 1
 
-    def _key_group(self, page: Pointer, strip: Value, group: Value) -> Pointer:
-        return page + (strip * (self.width // GROUP) + group) * (WIDE * (self._code_bytes + 2))
+    def _tile(self, page: Pointer, strip: Value, unit: Value) -> Pointer:
+        return page + (strip * (self.width // UNIT) + unit) * self._tile_bytes
 
-    def _value_group(self, page: Pointer, group: Value, slot: Value) -> Pointer:
-        return page + (group * PAGE + slot) * (self._code_bytes + 2)
+    def _levels(self, tile: Pointer, quad: int) -> Value:
+        parts = [plane(tile + first_bit * VECTOR, bits, quad, first_bit) for first_bit, bits in self._planes]
+        codes, levels = sum(parts[1:], parts[0]).view(I8), LEVELS[self.type]
+        return self.isa.lookup(levels, codes) if self._is_table else codes + levels[0]
 
-    def _levels(self, nibbles: Value, half: Value, fifths: Value) -> Value:
-        """LLVM drops the load behind `fifths` where it is not used."""
-        levels = LEVELS[self.type]
-        if self._is_table:
-            codes = (nibbles.view(I32) >> 4 * half & 0x0F0F0F0F).view(I8)
-            return self.isa.lookup(levels, codes.resized(4 * WIDE))[:WIDE].to(I32).to(F32)
-        codes = nibbles.widen(I32) >> 4 * half & 15
-        return ((codes | (fifths & 1) << 4 if self._bits == 5 else codes) + levels[0]).to(F32)
-
-    def _pack(self, x: Value, out: Pointer) -> None:
-        levels = LEVELS[self.type]
-        high, low = maths.fold(x, maximum), maths.fold(x, minimum)
+    def _quantized(self, x: Value) -> tuple[Value, Value]:
+        """The index of each number's level, and their float16 scale."""
+        levels, high, low = LEVELS[self.type], maths.fold(x, maximum), maths.fold(x, minimum)
         half = self.isa.to_half(where(high >= -low, high, low) / levels[0])
         scale = self.isa.from_half(half)[0]
-        targets = where(scale * scale > 0, x / scale, 0)
-        if self._is_table:
-            codes = constant(0, I32, GROUP)
-            for below, above in pairwise(levels):
-                codes += (targets > (below + above) / 2).widen(I32)
-        else:
-            codes = maths.rounded(clamp(targets, levels[0], levels[-1])) - (0 if self._bits == 8 else levels[0])
-        out.store((codes if self._bits == 8 else codes[:WIDE] & 15 | codes[WIDE:] << 4).to(I8))
-        if self._bits == 5:
-            out.store(maths.total(codes >> 4 << vector(range(GROUP), I32)), at=WIDE)
-        out.store(half, at=self._code_bytes)
+        targets = where(scale != 0, x / scale, 0)
+        if not self._is_table:
+            return maths.rounded(clamp(targets, levels[0], levels[-1])) - levels[0], half
+        passed = [(targets > (below + above) / 2).widen(I32) for below, above in pairwise(levels)]
+        return sum(passed[1:], passed[0]), half
 
 
 def pages_of(isa: Isa, type: CacheType, size: int) -> FloatPages:

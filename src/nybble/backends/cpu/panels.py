@@ -13,13 +13,16 @@ from torch import Tensor
 
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import Pointer
-from nybble.backends.cpu.values import F32, I8, I16, I32, Value, where
+from nybble.backends.cpu.values import F32, I8, I16, I32, Value, fma, where
 from nybble.formats import Format, Plain
 from nybble.formats.layout import BYTE_WISE, SIDE_START, UNIT, Layout, Reorder, Span, float_layout, reorder
 
 ROWS = 16
 QUADS = UNIT // 4
-_AHEAD = 2048  # bytes: about what memory delivers to a core in twice the time of one miss
+VECTOR = 4 * ROWS  # bytes
+_AHEAD = int(
+    __import__("os").environ.get("AH", 2048)
+)  # bytes: about what memory delivers to a core in twice the time of one miss
 _EACH_BYTE, _EACH_NIBBLE = 0x01010101, 0x11111111
 
 
@@ -49,7 +52,7 @@ def from_bfloat(bits: Value) -> Value:
 
 
 class Unit:
-    """32 columns of a panel. What several methods load or compute alike, LLVM merges."""
+    """32 columns of a panel. Each part is decoded once, where it is first asked for."""
 
     def __init__(self, isa: Isa, layout: Layout, panel: Pointer, grid: Pointer, index: Value) -> None:
         self.isa, self.layout, self.grid = isa, layout, grid
@@ -60,16 +63,21 @@ class Unit:
         self.high = block + ROWS * low + within * (ROWS * layout.high_bytes)
         self.side = block + ROWS * (low + high) + within * (ROWS * layout.side_bytes)
         self.halves = block + ROWS * (low + high + side)
+        for part in ("codes", "scale", "offset", "_half", "_field", "_grid_word", "_signs"):
+            setattr(self, part, cache(getattr(self, part)))
         share = block_bytes // layout.block_units
-        (panel + index * share + (_AHEAD + block_bytes)).prefetch(share)
+        self.ahead, self.share = panel + index * share + (_AHEAD + block_bytes), share
+
+    def prefetch(self) -> None:
+        self.ahead.prefetch(self.share)
 
     def codes(self, quad: int, less: int = 0) -> Value:
         """64 bytes: four neighbouring codes of each row, each minus `less`."""
         layout = self.layout
         if layout.kind == "integer":
-            codes = _plane(self.low, layout.low_bytes // 4, quad)
+            codes = plane(self.low, layout.low_bytes // 4, quad)
             if layout.high_bytes:
-                codes |= _plane(self.high, layout.high_bytes // 4, quad, to_bit=layout.low_bytes // 4)
+                codes |= plane(self.high, layout.high_bytes // 4, quad, to_bit=layout.low_bytes // 4)
             return codes.view(I8) - less
         word = self._grid_word(quad // 2) if layout.kind == "grid" else _word(self.low, quad // 2)
         nibbles = word >> 4 * (quad % 2) & 15 * _EACH_BYTE
@@ -87,21 +95,34 @@ class Unit:
             return where(s & 0x78 < 1, small, where(s ^ 0x7F < 1, 0, normal)) * layout.factor
         return (s.to(F32) - layout.scale_zero) * (self._half(0) * layout.factor)
 
-    def offset(self, group: int) -> Value:
-        return -self._half(1) * self._field(self.layout.t, group).to(F32) if self.layout.t.count else self._half(1)
+    def multiplier(self, group: int) -> Value:
+        """For a two-level scale: its integer part, in both int16 halves of each lane."""
+        s, steps = self._field(self.layout.s, group), float(self.layout.scale_zero).as_integer_ratio()
+        return (s | s << 16).view(I16) * steps[1] - steps[0]
 
-    def weights(self, quad: int) -> list[Value]:
-        """Four columns in float32, exactly as ggml decodes them."""
-        layout, columns = self.layout, range(4 * quad, 4 * quad + 4)
+    def block_scale(self) -> Value:
+        """The other part."""
+        return self._half(0) * (self.layout.factor / float(self.layout.scale_zero).as_integer_ratio()[1])
+
+    def offset(self, group: int, centre: float) -> Value:
+        """The weight whose code is `centre`."""
+        layout, shift = self.layout, centre - self.layout.zero
+        if not has_offsets(layout):
+            return self.scale(group) * shift
+        offset = -self._half(1) * self._field(layout.t, group).to(F32) if layout.t.count else self._half(1)
+        return fma(self.scale(group), shift, offset) if shift else offset
+
+    def column(self, index: int) -> Value:
+        """In float32, exactly as ggml decodes it."""
+        layout, group = self.layout, index * groups_in(self.layout) // UNIT
         if layout.dtype == "float32":
-            return [_word(self.low, column).view(F32) for column in columns]
+            return _word(self.low, index).view(F32)
         if layout.kind == "float":
             convert = self.isa.from_half if layout.dtype == "float16" else from_bfloat
-            return [convert(self.low.load(I16, ROWS, at=2 * ROWS * column)) for column in columns]
-        group = quad * groups_in(layout) // QUADS
-        codes, scale = self.codes(quad).view(I32), self.scale(group)
-        weights = [((codes >> 8 * byte & 255).to(F32) - layout.zero) * scale for byte in range(4)]
-        return [weight + self.offset(group) for weight in weights] if has_offsets(layout) else weights
+            return convert(self.low.load(I16, ROWS, at=2 * ROWS * index))
+        codes = self.codes(index // 4).view(I32) >> 8 * (index % 4) & 255
+        weights = (codes.to(F32) - layout.zero) * self.scale(group)
+        return weights + self.offset(group, layout.zero) if has_offsets(layout) else weights
 
     def _half(self, index: int) -> Value:
         return self.isa.from_half(self.halves.load(I16, ROWS, at=2 * ROWS * index))
@@ -125,13 +146,16 @@ class Unit:
             levels = self._grid_vector(2 * word) | self._grid_vector(2 * word + 1) << 4
         if sign.count <= 4:
             return levels | -self._field(sign, word % sign.count) & 8 * _EACH_NIBBLE
-        signs = self._field(Span(sign.start, sign.count), 0)
-        if sign.count == 28:
-            parities = signs
-            for distance in (16, 8, 4):
-                parities ^= parities << distance
-            signs |= parities & 0xF0000000
-        return levels | signs << 3 - word & 8 * _EACH_NIBBLE
+        return levels | self._signs() << 3 - word & 8 * _EACH_NIBBLE
+
+    def _signs(self) -> Value:
+        sign = self.layout.sign
+        signs = parities = self._field(Span(sign.start, sign.count), 0)
+        if sign.count == UNIT:
+            return signs
+        for distance in (16, 8, 4):
+            parities ^= parities << distance
+        return signs | parities & 0xF0000000
 
     def _grid_vector(self, position: int) -> Value:
         index = _word(self.low, position // 4) >> 8 * (position % 4) & 255
@@ -150,10 +174,10 @@ def has_offsets(layout: Layout) -> bool:
 
 
 def _word(stream: Pointer, index: int) -> Value:
-    return stream.load(I32, ROWS, at=4 * ROWS * index)
+    return stream.load(I32, ROWS, at=VECTOR * index)
 
 
-def _plane(stream: Pointer, bits: int, quad: int, to_bit: int = 0) -> Value:
+def plane(stream: Pointer, bits: int, quad: int, to_bit: int = 0) -> Value:
     index, shift = divmod(quad * bits, 8)
     word = _word(stream, index)
     moved = word >> shift - to_bit if shift >= to_bit else word << to_bit - shift

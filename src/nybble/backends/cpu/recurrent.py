@@ -84,7 +84,7 @@ def _recur(
 ) -> None:
     """One value head of one sequence. The columns of its memory are independent, so they go a strip at a time."""
     (key_size, value_size), sequences = sizes, batch.starts.shape[0] - 1
-    sequence, head, width = task % sequences, task // sequences, gcd(value_size, WIDE * isa.tile)
+    sequence, head, width = task % sequences, task // sequences, gcd(value_size, isa.register_bytes)
     query, key, y = local(key_size), local(key_size), local(value_size)
     for token in loop(batch.starts[sequence], batch.starts[sequence + 1]):
         memory = memories[batch.slots[sequence], head]

@@ -178,7 +178,7 @@ def overloaded(name: str, *args: Value) -> Value:
 def opaque(x: Value, register_class: str) -> Value:
     """The same register, of which the optimiser knows nothing."""
     signature = ir.FunctionType(x.ir.type, [x.ir.type])
-    return Value(BUILDER.get().asm(signature, "", f"={register_class},0", [x.ir], side_effect=True))
+    return Value(BUILDER.get().asm(signature, "", f"={register_class},0,~{{memory}}", [x.ir], side_effect=True))
 
 
 def suffix(dtype: Type, lanes: int) -> str:

@@ -147,7 +147,7 @@ class _Decoder(NamedTuple):
 
 
 def _decoder(isa: Isa, matrix: Matrix) -> _Decoder:
-    unpack = address_of(products.unpack, isa, reorder_of(matrix.format).layout, Coding())
+    unpack = address_of(products.direct, isa, reorder_of(matrix.format).layout, Coding(), 0)
     return _Decoder(matrix.streams[0], grid_of(matrix.format), unpack)
 
 
@@ -186,8 +186,18 @@ def _embedding(isa: Isa, token: Value, decoder: Record, ids: Array, rows: Value,
 
 def _chunks(decoder: Record, panel: Array, columns: Value) -> Iterator[tuple[Value, Value, Array]]:
     """The first column of each chunk, how many it has, and its weights [columns, 16]."""
-    width, chunk = Coding().chunk * UNIT, scratch(products.UNPACKED_BYTES)
+    width, chunk = Coding().chunk * UNIT, scratch(products.DECODED_BYTES)
     for first in loop(0, columns, width):
         count = minimum(columns - first, width)
-        call(decoder.unpack, panel.pointer, decoder.grid.pointer, first // UNIT, (count + UNIT - 1) // UNIT, chunk)
+        call(
+            decoder.unpack,
+            panel.pointer,
+            decoder.grid.pointer,
+            first // UNIT,
+            chunk,
+            (count + UNIT - 1) // UNIT,
+            0,
+            0,
+            0,
+        )
         yield first, count, chunk.array(F32, width, ROWS)
