@@ -117,7 +117,7 @@ class LLM:
         **options: Any,
     ) -> Completion:
         """The assistant's next turn."""
-        return self.generate(self.template.encode(messages, tools=tools, **template_variables or {}), **options)
+        return self.generate(self._conversation(messages, tools, template_variables), **options)
 
     def stream(
         self,
@@ -130,7 +130,7 @@ class LLM:
         """The text that `generate` gives for a prompt, or `chat` for messages, as it comes. Leaving early cancels."""
         given: Any = prompt
         if tools or template_variables or (isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)):
-            given = self.template.encode(given, tools=tools, **template_variables or {})
+            given = self._conversation(given, tools, template_variables)
         return self._texts(self._request(given, _sampling(options)))
 
     def submit(
@@ -219,6 +219,9 @@ class LLM:
 
         return Grammars(self.tokenizer, self.vocabulary_size)
 
+    def _conversation(self, messages: Sequence[Message], tools: Any, variables: Mapping[str, Any] | None) -> list[int]:
+        return self.template.encode(messages, tools=tools, context=self.context, **variables or {})
+
     def _encode(self, prompt: Any) -> list[int]:
         tokens = self._ids(prompt, bos=True)
         if not tokens or (isinstance(prompt, str) and not prompt):
@@ -232,7 +235,7 @@ class LLM:
 
     def _ids(self, prompt: Any, bos: bool = False) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, bos=bos and self.tokenizer.adds_bos)
+            prompt = self.tokenizer.encode(prompt, bos=bos and self.tokenizer.adds_bos, context=self.context)
         try:
             if isinstance(prompt, bytes | bytearray):
                 raise TypeError

@@ -7,12 +7,18 @@ from nybble.text import Tokenizer
 
 
 def open_model(model: str | os.PathLike[str]) -> gguf.File:
-    """Downloads the model if need be, and converts a safetensors checkpoint once."""
+    """Downloads the model if need be, and converts a safetensors checkpoint once, by the recipe in its tag."""
     path = hub.resolve(model)
     if path.is_dir():
         from nybble.quantizer.convert import cached_gguf
 
-        path = cached_gguf(path)
+        recipe = (hub.tag_of(model) or "Q8_0").upper()
+        if recipe == "Q8_0":
+            path = cached_gguf(path)
+        else:
+            from nybble.quantizer.pipeline import quantize_model
+
+            path = cached_gguf(path, recipe, quantize_model)
     return gguf.open(path)
 
 

@@ -69,6 +69,8 @@ def test_the_context_is_never_overrun(tiny, queued):
             call([1] * 17)
     results = llm.generate([[1] * 12, [1] * 16], max_tokens=100, ignore_eos=True)
     assert [(len(result.tokens), result.finish_reason) for result in results] == [(4, "length"), (0, "length")]
+    with pytest.raises(InputError, match="10000000 characters"):  # and it is not encoded whole
+        llm.generate("ok" * 5_000_000)
     assert llm.logits([1] * 16).shape == (16, 320)
 
 

@@ -131,9 +131,9 @@ def test_a_draft_continues_the_repeated_passage_and_grows_with_the_match():
     tokens = [*range(100), 200, 10, 11]
     drafter = Drafter(tokens)
     assert drafter.propose() == ()
-    tokens += [12, 13]
-    assert drafter.propose() == (14, 15, 16)
-    tokens += range(14, 40)
+    tokens.append(12)
+    assert drafter.propose() == (13, 14, 15)
+    tokens += range(13, 40)
     assert drafter.propose() == tuple(range(40, 55))
     tokens.append(201)
     assert drafter.propose() == ()

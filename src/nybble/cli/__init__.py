@@ -11,7 +11,7 @@ import typer
 from nybble.errors import Error
 from nybble.progress import printable
 
-COMMANDS = ["run", "serve", "bench", "perplexity", "inspect", "devices"]
+COMMANDS = ["run", "serve", "bench", "perplexity", "quantize", "imatrix", "inspect", "devices"]
 
 app = typer.Typer(
     help="Run GGUF language models.",

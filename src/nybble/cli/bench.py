@@ -116,7 +116,7 @@ def _read_prompt(llm: "LLM", test: Test, temperature: float) -> float:
 
 def _generate(llm: "LLM", test: Test, temperature: float) -> float:
     """All sequences' tokens, from the last sequence's first token to its last: the time when all of them generate."""
-    marks = []
+    marks: list[tuple[int, float]] = []
 
     def mark(piece: "Piece") -> None:
         if not marks or piece.finish_reason:

@@ -3,6 +3,7 @@
 import json
 import math
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,14 +36,16 @@ def perplexity(
 ) -> None:
     """Measure perplexity or KL divergence on a text."""
     text = options.read_text(file).removesuffix("\n")
+    load = partial(
+        nybble.load, device=device, context=context, cache_tokens=context, reuse_prefixes=False, threads=threads
+    )
     with ExitStack() as stack:
-        shared = {"reuse_prefixes": False, "cache_tokens": context, "threads": threads}
-        llm = stack.enter_context(nybble.load(model, device, context, kv_type, precision, **shared))
+        llm = stack.enter_context(load(model, kv_type=kv_type, precision=precision))
         pieces = cut(llm.tokenizer, text, context)[:chunks]
         reference = None
         if base is not None:
-            types = ("f32", "f32") if exact_base else ("f16", precision)
-            reference = stack.enter_context(nybble.load(base, device, context, *types, **shared))
+            reference = load(base, kv_type="f32", precision="f32") if exact_base else load(base, precision=precision)
+            stack.enter_context(reference)
             if _vocabulary(reference) != _vocabulary(llm):
                 raise InputError(f"{base} has another vocabulary than {model}, so the two cannot be compared")
         results = measure(llm, pieces, reference)

@@ -69,7 +69,8 @@ def run(
             raise InputError("this model has no chat template: use --raw")
         for turn in _turns() if prompt is None else [prompt]:
             messages.append({"role": "user", "content": turn})
-            reply = _reply(llm, turn if raw else llm.template.encode(messages), sampling, chatting=prompt is None)
+            asked = turn if raw else llm.template.encode(messages, context=llm.context)
+            reply = _reply(llm, asked, sampling, chatting=prompt is None)
             messages.append({"role": "assistant", "content": reply})
 
 

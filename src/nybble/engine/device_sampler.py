@@ -56,7 +56,7 @@ def pick(logits: Tensor, settings: Tensor, peaks: Tensor, tokens: Tensor, ranks:
     torch.max(logits, -1, out=(peaks, tokens))
     if ranks is None:
         return tokens
-    coldness, row_ranks, top_p, cutoff, uniform = settings.split(1, -1)
+    coldness, row_ranks, top_p, cutoff, uniform = settings[:, :, None].unbind(1)
     weights = (logits - peaks[:, None]).mul_(coldness).exp_().mul_(_UNIT)
     if ranks:
         ranked = weights.topk(ranks).values if ranks <= _FEW else weights.sort(descending=True).values
@@ -65,7 +65,7 @@ def pick(logits: Tensor, settings: Tensor, peaks: Tensor, tokens: Tensor, ranks:
         last = torch.searchsorted(totals, (total.double() * top_p).ceil_().long()).clamp_(max=ranks - 1)
         cutoff = torch.where(row_ranks > 0, ranked.gather(-1, last).maximum(cutoff), cutoff)
     kept = weights.masked_fill_(weights < cutoff, 0)
-    blocks = pad(kept, (0, -kept.shape[1] % BLOCK)).long().unflatten(-1, (-1, BLOCK))
+    blocks = pad(kept, (0, -kept.shape[1] % BLOCK)).long().view(len(kept), -1, BLOCK)
     totals = blocks.sum(-1).cumsum(-1)
     target = (totals[:, -1:].double() * uniform).long()
     block = torch.searchsorted(totals, target, right=True).clamp_(max=totals.shape[1] - 1)

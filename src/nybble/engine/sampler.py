@@ -98,14 +98,15 @@ def _likeliest(weights: Logits, top_p: float, min_p: float) -> NDArray[np.intp]:
     weights = weights[kept]
     ranked = np.sort(weights)[::-1]
     last = ranked.cumsum(dtype=np.float64).searchsorted(top_p * total)
-    return kept[weights >= ranked[min(last, len(ranked) - 1)]]
+    return kept.compress(weights >= ranked[min(last, len(ranked) - 1)])
 
 
 def log_probabilities(logits: Logits, token: int, alternatives: int) -> tuple[float, tuple[tuple[int, float], ...]]:
     """Of the token and of the likeliest ones, under the model's own distribution."""
     scores = torch.from_numpy(logits).log_softmax(0).numpy()
-    ranked = sorted(_largest(logits, min(max(alternatives, 1), len(logits))).tolist(), key=lambda id_: -logits[id_])
-    return float(scores[token]), tuple((id_, float(scores[id_])) for id_ in ranked[:alternatives])
+    ids = _largest(logits, min(max(alternatives, 1), len(logits)))
+    ranked = ids[np.argsort(-logits[ids], kind="stable")[:alternatives]]
+    return float(scores[token]), tuple(zip(ranked.tolist(), scores[ranked].tolist(), strict=True))
 
 
 def _largest(logits: Logits, count: int) -> NDArray[np.intp]:
@@ -115,7 +116,7 @@ def _largest(logits: Logits, count: int) -> NDArray[np.intp]:
     maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(0)
     ids = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])
     candidates = logits[ids]
-    return ids[candidates >= np.partition(candidates, -count)[-count]]
+    return ids.compress(candidates >= np.partition(candidates, -count)[-count])
 
 
 def _locate(weights: Logits, fraction: float) -> tuple[int, float]:

@@ -1,7 +1,7 @@
 """Guesses a sequence's next tokens from its own past."""
 
 _GRAM = 3
-_LEAST_MATCH, _MOST_MATCH = 4, 24
+_MOST_MATCH = 24  # that backing off may ask for
 _LENGTHS = (15, 7, 3)  # with the last real token, each fills a bucket of the runner's
 
 
@@ -17,7 +17,7 @@ class Drafter:
         self._seen = _GRAM - 1
         self._source = 0  # the position that predicts the next token
         self._match = 0  # how many tokens before the source equal the last ones
-        self._needed = _LEAST_MATCH
+        self._needed = _GRAM
 
     def propose(self) -> tuple[int, ...]:
         self._catch_up()
@@ -29,7 +29,7 @@ class Drafter:
 
     def report(self, accepted: int) -> None:
         """Backs off after a draft that did not pay, and recovers after one that did."""
-        self._needed = min(self._needed + 3, _MOST_MATCH) if accepted < 2 else max(self._needed - 2, _LEAST_MATCH)
+        self._needed = min(self._needed + 3, _MOST_MATCH) if accepted < 2 else max(self._needed - 2, _GRAM)
 
     def _catch_up(self) -> None:
         tokens = self._tokens

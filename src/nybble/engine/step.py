@@ -140,7 +140,7 @@ def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> 
     logits = model.logits(hidden if shape.rows == shape.tokens else apply(_gather, hidden, inputs["rows"]))
     if shape.picks:
         settings = inputs["settings"].view(torch.float32).view(shape.rows, -1)
-        picked, peaks = buffer[: _PICK_WORDS * shape.rows].split(2 * shape.rows)
+        picked, peaks = buffer[: 2 * shape.rows], buffer[2 * shape.rows : _PICK_WORDS * shape.rows]
         pick = partial(device_sampler.pick, ranks=shape.ranks, banned=banned)
         apply(pick, logits, settings, peaks.view(torch.float32), picked.view(torch.int64))
     return logits
