@@ -14,8 +14,11 @@ import psutil
 import typer
 
 _WORKLOAD = re.compile(r"(?:pp(\d+))?\+?(?:tg(\d+))?(?:@(\d+))?(?:x(\d+))?")
-_BATCH_PROMPT = 256
+_BATCH_PROMPT = 256  # as in `nybble bench`
 
+LlamaFolder = Annotated[
+    Path, typer.Option(envvar="NYBBLE_LLAMA_CPP_BIN", exists=True, help="The folder of llama.cpp's programs.")
+]
 Speeds = dict[str, float]  # tokens a second, by "pp" or "tg"
 
 
@@ -51,10 +54,10 @@ class Programs:
     hardware: dict[str, str] = field(default_factory=dict)
 
     def nybble(self, model: Path, work: Workload) -> Speeds:
-        sizes = ["-p", _BATCH_PROMPT, "--parallel", work.parallel] if work.parallel else ["-p", work.prompt]
+        sizes = ["-p", work.prompt, "--parallel", work.parallel or 1]
         settings = ["--device", self.device, "-t", self.threads, "-ctk", self.kv_type, "--json"]
         command = [sys.executable, "-m", "nybble", "bench", model]
-        rows = json.loads(_output(*command, *sizes, "-n", work.generate, "-d", work.depth, *settings))
+        rows = json.loads(output_of(*command, *sizes, "-n", work.generate, "-d", work.depth, *settings))
         return {row["test"][:2]: row["tokens_per_second"] for row in rows}
 
     def llama_cpp(self, model: Path, work: Workload) -> Speeds:
@@ -63,15 +66,15 @@ class Programs:
         if work.parallel:
             context = work.parallel * (_BATCH_PROMPT + work.generate)
             sizes = ["-c", context, "-npp", _BATCH_PROMPT, "-ntg", work.generate, "-npl", work.parallel]
-            lines = _output(self.llama / "llama-batched-bench", *settings, *sizes, "--output-format", "jsonl")
+            lines = output_of(self.llama / "llama-batched-bench", *settings, *sizes, "--output-format", "jsonl")
             return {"tg": json.loads(lines[lines.rindex("{") :])["speed_tg"]}
         sizes = ["-p", work.prompt, "-n", work.generate, "-d", work.depth]
-        rows = json.loads(_output(self.llama / "llama-bench", *settings, *sizes, "-r", 3, "-o", "json"))
+        rows = json.loads(output_of(self.llama / "llama-bench", *settings, *sizes, "-r", 3, "-o", "json"))
         self.hardware = {"CPU": rows[0]["cpu_info"], "GPU": rows[0]["gpu_info"], "llama.cpp": rows[0]["build_commit"]}
         return {"pp" if row["n_prompt"] else "tg": statistics.median(row["samples_ts"]) for row in rows}
 
 
-def _output(*command: object) -> str:
+def output_of(*command: object) -> str:
     result = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace")
     if result.returncode:
         sys.exit(f"{' '.join(result.args)} failed:\n{result.stderr[-2000:]}")
@@ -80,9 +83,7 @@ def _output(*command: object) -> str:
 
 def main(
     models: Annotated[list[Path], typer.Argument(exists=True, dir_okay=False, help="GGUF files.")],
-    llama: Annotated[
-        Path, typer.Option(envvar="NYBBLE_LLAMA_CPP_BIN", exists=True, help="The folder that holds llama-bench.")
-    ],
+    llama: LlamaFolder,
     tests: Annotated[str, typer.Option(help="A comma list, such as pp4096,tg64@16384,tg64x16.")] = "pp512+tg128",
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     threads: Annotated[int, typer.Option("-t", "--threads", min=1)] = psutil.cpu_count(logical=False) or 1,

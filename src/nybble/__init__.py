@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from nybble.llm import LLM as LLM
     from nybble.llm import load as load
     from nybble.source import load_tokenizer as load_tokenizer
+    from nybble.quantizer.pipeline import quantize_model as quantize_model
+    from nybble.quantizer.tensors import quantize as quantize
     from nybble.tensor import QTensor as QTensor
 
 # Each name is imported on first use, so that `import nybble` loads neither PyTorch nor a compiler.
@@ -20,6 +22,8 @@ _HOMES = {
     "Completion": "nybble.engine",
     "LLM": "nybble.llm",
     "QTensor": "nybble.tensor",
+    "quantize": "nybble.quantizer.tensors",
+    "quantize_model": "nybble.quantizer.pipeline",
     "Sampling": "nybble.engine",
     "load": "nybble.llm",
     "load_tokenizer": "nybble.source",

@@ -10,7 +10,8 @@ from nybble.gguf.file import shard_names
 
 DEFAULT_TAG = "Q4_K_M"
 
-_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w./-]+))?", re.ASCII)
+_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_TAGGED = re.compile(r".+:(\w[\w./-]*)", re.ASCII)
 _WEIGHTS = re.compile(r"model[^/]*\.safetensors")
 _TOKENIZERS = {"tokenizer.json", "tokenizer.model"}
 _COMPANIONS = _TOKENIZERS | {
@@ -31,36 +32,44 @@ def resolve(model: str | os.PathLike[str]) -> Path:
 
     What is already in the Hub's cache is used without asking the network.
     """
-    name = os.fspath(model)
+    tag = tag_of(model)
+    name = os.fspath(model).removesuffix(f":{tag}" if tag else "")
     if not name:
         raise InputError("no model was given")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        return _in_folder(path) if path.is_dir() else path
-    match = _REPO.fullmatch(model) if isinstance(model, str) else None
-    if not match or (not match["tag"] and name.lower().endswith((".gguf", ".safetensors"))):
+    if path := _local(name):
+        if tag and not path.is_dir():
+            raise InputError(f"{name} is a file, and only a folder or a repo takes a tag such as :{tag}")
+        return _in_folder(path, tag) if path.is_dir() else path
+    is_file_name = not tag and name.lower().endswith((".gguf", ".safetensors"))
+    if not isinstance(model, str) or is_file_name or not _REPO.fullmatch(name):
         raise InputError(f"{name}: no such file or folder")
-    repo, tag = match["repo"], match["tag"]
-    if cached := _cached(repo, tag or DEFAULT_TAG):
+    if cached := _cached(name, tag or DEFAULT_TAG):
         return cached
     try:
-        return _download(repo, tag)
+        return _download(name, tag)
     except ResourceError:
-        if cached := _cached(repo, tag):
+        if cached := _cached(name, tag):
             return cached
         raise
 
 
 def tag_of(model: str | os.PathLike[str]) -> str | None:
-    """The TAG of "org/repo:TAG". When the repo holds only safetensors, it names the recipe to quantise them with."""
-    match = _REPO.fullmatch(model) if isinstance(model, str) else None
-    return match["tag"] if match and not Path(model).exists() else None
+    """The TAG of "org/repo:TAG" or "folder:TAG". For safetensors, it names the recipe to quantise them with."""
+    match = _TAGGED.fullmatch(name := os.fspath(model))
+    return match[1] if match and not _local(name) else None
 
 
-def _in_folder(folder: Path) -> Path:
-    if any(folder.glob("*.safetensors")):
+def _local(name: str) -> Path | None:
+    # Unlike these two, pathlib raises on an unknown user and on a name that is too long.
+    name = os.path.expanduser(name)  # noqa: PTH111
+    return Path(name) if os.path.exists(name) else None  # noqa: PTH110
+
+
+def _in_folder(folder: Path, tag: str | None) -> Path:
+    models = [path.name for path in folder.glob("*.gguf")]
+    if any(folder.glob("*.safetensors")) and not (tag and _tagged(models, tag)):
         return folder
-    return folder / _choose(str(folder), [path.name for path in folder.glob("*.gguf")], tag=None)[0]
+    return folder / _choose(str(folder), models, tag)[0]
 
 
 def _choose(source: str, names: Sequence[str], tag: str | None) -> list[str]:

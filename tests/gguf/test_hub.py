@@ -108,4 +108,7 @@ def test_local_folders(tmp_path):
     with pytest.raises(nybble.InputError, match=r"several models.*a\.gguf, b\.gguf"):
         hub.resolve(tmp_path)
     (tmp_path / "model.safetensors").touch()
-    assert hub.resolve(tmp_path) == tmp_path
+    assert hub.resolve(tmp_path) == hub.resolve(f"{tmp_path}:Q4_K_M") == tmp_path
+    assert hub.resolve(f"{tmp_path}:b") == tmp_path / "b.gguf"
+    with pytest.raises(nybble.InputError, match="only a folder or a repo takes a tag"):
+        hub.resolve(f"{tmp_path}/a.gguf:Q4_K_M")

@@ -2,6 +2,6 @@
 
 from nybble.gguf.file import File, open
 from nybble.gguf.header import TensorInfo
-from nybble.gguf.writer import write
+from nybble.gguf.writer import check_destination, write
 
-__all__ = ["File", "TensorInfo", "open", "write"]
+__all__ = ["File", "TensorInfo", "check_destination", "open", "write"]

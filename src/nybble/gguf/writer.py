@@ -39,12 +39,22 @@ def write(
             _write_data(stream, tensors, iter(data))
 
 
-@contextmanager
-def _whole_or_nothing(path: Path, size: int) -> Iterator[Path]:
+def check_destination(path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
+    """Refuses a path that cannot be written, or that is one of `inputs` under any name."""
+    path = Path(path)
+    if path.exists() and any(Path(source).exists() and path.samefile(source) for source in inputs):
+        raise InputError(f"cannot write {path}: it is one of the inputs")
     if path.exists() and not path.is_file():
         raise InputError(f"cannot write {path}: it is not a regular file")
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: the folder is read-only")
+
+
+@contextmanager
+def _whole_or_nothing(path: Path, size: int) -> Iterator[Path]:
+    check_destination(path)
     if size > (free := shutil.disk_usage(path.parent).free):
         raise ResourceError(f"cannot write {path}: it needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")

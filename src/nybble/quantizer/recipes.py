@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nybble.errors import InputError
-from nybble.formats import BY_NAME
+from nybble.formats import BY_NAME, WEIGHTS
 from nybble.gguf import TensorInfo
 
 
@@ -109,7 +109,7 @@ RECIPES = {
     "IQ4_XS": _iq4_mix(30, "IQ4_XS"),
     "MXFP4_MOE": Recipe(38, "MXFP4", output="Q8_0", eight_experts={}),
     "NVFP4": _mix(39, "NVFP4"),
-    "Q3_K_L": _mix(13, "Q3_K", attn_v="Q5_K", attn_output="Q5_K", ffn_down="Q5_K"),
+    "Q3_K_L": _mix(13, "Q3_K", attn_v="Q5_K", attn_output=lambda p: p.experts != 8 and "Q5_K", ffn_down="Q5_K"),
     "Q3_K_M": _small_mix(
         12,
         "Q3_K",
@@ -179,7 +179,12 @@ def find_recipe(name: str) -> Recipe:
     raise InputError(f"there is no recipe {name!r}; choose from {', '.join(RECIPES)}")
 
 
-def plan(
+def plan(recipe: Recipe, metadata: Mapping[str, Any], tensors: Iterable[TensorInfo]) -> list[TensorInfo]:
+    """The records of the quantised file, in order of layer and then name."""
+    return [fitted(tensor) for tensor in wishes(recipe, metadata, tensors)]
+
+
+def wishes(
     recipe: Recipe,
     metadata: Mapping[str, Any],
     tensors: Iterable[TensorInfo],
@@ -187,7 +192,7 @@ def plan(
     importance: bool = False,
     overrides: Sequence[tuple[re.Pattern[str], str]] = (),
 ) -> list[TensorInfo]:
-    """The records of the quantised file, in order of layer and then name. The first override to match a name wins."""
+    """As `plan`, but with no regard to whether rows are whole blocks. The first override to match a name wins."""
     tensors = sorted(tensors, key=lambda tensor: (layer_of(tensor.name), tensor.name))
     tied = all(tensor.name != "output.weight" for tensor in tensors)
     values = {tensor.name: None for tensor in tensors if _role(tensor.name) == "attn_v"}
@@ -212,13 +217,21 @@ def plan(
         if not is_quantisable(tensor):
             return tensor
         choice = next((name for pattern, name in overrides if pattern.search(tensor.name)), None) or by_recipe(tensor)
-        return TensorInfo.of(tensor.name, _fitting(choice, tensor.shape[-1]), tensor.shape)
+        return TensorInfo.of(tensor.name, choice, tensor.shape)
 
     return [record(tensor) for tensor in tensors]
 
 
+def fitted(tensor: TensorInfo) -> TensorInfo:
+    """Blocks cannot cross rows, so a row that does not divide gets a type with blocks of 32, or else F16."""
+    name, columns = tensor.format.name, tensor.shape[-1]
+    if columns % tensor.format.block_size:
+        name = "F16" if columns % 32 else _FALLBACKS.get(name, "IQ4_NL" if name.startswith("IQ") else "Q4_0")
+    return TensorInfo.of(tensor.name, name, tensor.shape)
+
+
 def is_quantisable(tensor: TensorInfo) -> bool:
-    is_matrix = any(size > 1 for size in tensor.shape[:-1])
+    is_matrix = any(size > 1 for size in tensor.shape[:-1]) and tensor.format in WEIGHTS
     return is_matrix and tensor.name.endswith("weight") and not _LEFT_ALONE.search(tensor.name)
 
 
@@ -244,10 +257,3 @@ def _setting(metadata: Mapping[str, Any], key: str, default: int = 0) -> int:
     value = metadata.get(f"{metadata.get('general.architecture')}.{key}")
     value = value[0] if isinstance(value, list) and value else value
     return value if isinstance(value, int) else default
-
-
-def _fitting(name: str, columns: int) -> str:
-    """Blocks cannot cross rows, so a row that does not divide gets a type with blocks of 32, or else F16."""
-    if columns % BY_NAME[name].block_size == 0:
-        return name
-    return "F16" if columns % 32 else _FALLBACKS.get(name, "IQ4_NL" if name.startswith("IQ") else "Q4_0")
