@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from os.path import commonprefix
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import torch
 from torch import Tensor
 
-from nybble import backends, models
+from nybble import backends, gguf, models
 from nybble.backends.records import CacheType, Precision
 from nybble.engine import Completion, Engine, Piece, Request, Sampling, Stats
 from nybble.engine.options import check_integer
@@ -31,7 +32,7 @@ Prompt = str | Sequence[int]
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | gguf.File,
     device: backends.Device = "auto",
     context: int | None = None,
     kv_type: CacheType = "f16",
@@ -53,7 +54,7 @@ def load(
     """
     check_sizes(context, cache_tokens, max_sequences, chunk)
     check_integer("threads", threads, 1, 1024, optional=True)
-    file = open_model(model)
+    file = model if isinstance(model, gguf.File) else open_model(model)
     if threads:
         torch.set_num_threads(threads)
     options = {"precision": precision, "deterministic": deterministic}
@@ -67,7 +68,7 @@ def load(
     engine = Engine(weights, kv_type, sizes, pace, banned=banned, speculate=speculate, reuse_prefixes=reuse_prefixes)
     own_template = ChatTemplate.from_metadata(tokenizer, file.metadata)
     template = own_template if chat_template is None else ChatTemplate(tokenizer, chat_template)
-    name = file.path.stem if os.path.exists(model) else os.fspath(model)  # noqa: PTH110 (Path's raises on a long name)
+    name = model if isinstance(model, str) and not Path(model).expanduser().exists() else file.path.stem
     return LLM(name, engine, template, backend, sizes.context, weights.vocabulary_size)
 
 

@@ -44,6 +44,13 @@ def test_help_loads_nothing_slow():
     assert not {"torch", "numba", "triton", "numpy", "fastapi", "tokenizers"} & set(words)
 
 
+@pytest.mark.parametrize("words", [["run"], ["bench"], ["perplexity", "-f", __file__]])
+def test_a_bad_file_is_refused_before_pytorch_loads(words):
+    code = "import sys, atexit, nybble.cli; atexit.register(lambda: print('torch' in sys.modules)); nybble.cli.main()"
+    result = subprocess.run([sys.executable, "-c", code, *words, __file__], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "False\n", 1)
+
+
 def test_run_prints_the_reply_alone(command, model, llm, tmp_path):
     output = command("run", model, "-p", "Hi", "-n", 9, "--temp", 0)
     assert output.out == llm.chat([{"role": "user", "content": "Hi"}], max_tokens=9, temperature=0).text + "\n"
@@ -67,7 +74,7 @@ def test_a_reply_cannot_drive_the_terminal_and_a_full_context_is_reported(comman
     scripted = load_scripted(tiny_model(tmp_path / "model.gguf"), [*b"\x1b[2J\n"], context=6)
     monkeypatch.setattr(nybble, "load", lambda *_, **__: scripted, raising=False)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    output = command("run", "model", "-p", "x", "--raw")
+    output = command("run", tmp_path / "model.gguf", "-p", "x", "--raw")
     assert output.out == "\\x1b[2J\n\n"
     assert "context of 6 tokens is full" in output.err
 

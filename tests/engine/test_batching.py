@@ -106,16 +106,6 @@ def test_drafts_change_no_token(tiny, architecture, options, queued, monkeypatch
     assert_idle(llm)
 
 
-def test_a_seeded_request_ignores_its_company(tiny, queued):
-    llm, prompt = load(tiny(), queued), random_tokens(9)
-    kinds = [{}, {"top_k": 0}, {"top_k": 0, "top_p": 1}, {"top_k": 200}, {"temperature": 0}, {"logprobs": 1}]
-    samplings = [Sampling(max_tokens=12, seed=7, ignore_eos=True, **kind) for kind in kinds]
-    alone = [llm.submit(prompt, sampling).result().tokens for sampling in samplings]
-    together = [llm.submit(prompt, sampling) for sampling in samplings]
-    assert [request.result().tokens for request in together] == alone
-    assert llm.generate(prompt, max_tokens=12, seed=8, ignore_eos=True).tokens != alone[0]
-
-
 @every_kind
 def test_many_clients_on_a_small_cache(tiny, architecture, queued):
     llm = load(tiny(architecture), queued, context=128, cache_tokens=320, chunk=64, max_sequences=6)

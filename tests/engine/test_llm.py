@@ -196,6 +196,15 @@ def test_closing_ends_requests_and_frees_the_cache(tiny, queued):
             call()
 
 
+def test_a_finished_request_is_not_kept(tiny, queued):
+    llm = load(tiny(), queued)
+    request = llm.submit("a", Sampling(max_tokens=3))
+    request.result()
+    request = weakref.ref(request)
+    llm.generate("b", max_tokens=3)
+    assert request() is None
+
+
 def test_dropping_a_model_ends_its_thread(tiny):
     llm = load(tiny())
     llm.generate("a", max_tokens=2)

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 
-from nybble import InputError, Sampling
+from nybble import InputError, Sampling, backends
 from nybble.engine import device_sampler
 from nybble.engine.sampler import Sampler, draw, log_probabilities
 from nybble.engine.speculation import Drafter
@@ -18,14 +17,15 @@ def random_logits(size=1500):
 
 
 def on_device(logits, rows):
-    peaks, tokens = torch.empty(len(rows)), torch.empty(len(rows), dtype=torch.int64)
+    with backends.available()[0]:
+        batch, settings = torch.tensor(logits).expand(len(rows), -1), torch.tensor(rows, dtype=torch.float32)
+        peaks, tokens = torch.empty(len(rows)), torch.empty(len(rows), dtype=torch.int64)
     ranks = device_sampler.ranks_to_sort(rows, len(logits))
-    batch = torch.from_numpy(logits).expand(len(rows), -1)
-    device_sampler.pick(batch, torch.tensor(rows), peaks, tokens, ranks, banned=tokens[:0])
-    return tokens.tolist()
+    return device_sampler.pick(batch, settings, peaks, tokens, ranks, banned=tokens[:0]).tolist()
 
 
 def transformers_distribution(logits, options):
+    transformers = pytest.importorskip("transformers")
     scores = torch.from_numpy(logits)[None].double()
     for warper in (
         transformers.TemperatureLogitsWarper(float(options.temperature)),

@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         sys.exit(app(arguments or ["--help"], "nybble", standalone_mode=False))
-    except (Error, OSError, MemoryError) as error:
+    except (Error, OSError, MemoryError, UnicodeError) as error:
         if os.environ.get("NYBBLE_TRACEBACK"):
             raise
         _fail(str(error) or "out of memory")

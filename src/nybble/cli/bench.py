@@ -70,8 +70,9 @@ def bench(
             tests += [Test("tg", count, depth, batch) for count in _numbers("-n", lengths, 0) if count]
     if not tests:
         raise InputError("there is nothing to time: -p and -n are both 0")
+    weights = options.open_model(model)
     with nybble.load(
-        model,
+        weights,
         device,
         max(test.context for test in tests),
         kv_type,

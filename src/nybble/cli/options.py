@@ -1,11 +1,14 @@
 """Arguments that several commands take, spelt as llama.cpp spells them."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
 from nybble.errors import InputError
+
+if TYPE_CHECKING:
+    from nybble.gguf import File
 
 Model = Annotated[str, Argument(help="A GGUF file, org/repo:TAG on the Hugging Face Hub, or a safetensors checkpoint.")]
 Device = Annotated[str, Option("--device", help="auto, cpu, cuda, cuda:N, xpu, or reference for plain PyTorch.")]
@@ -27,6 +30,13 @@ Deterministic = Annotated[
     bool, Option("--deterministic", help="On a GPU, give the same bits in any batch. A CPU always does.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
+
+
+def open_model(model: str) -> "File":
+    """Call it before anything imports PyTorch, so that a bad file is refused at once."""
+    from nybble import source
+
+    return source.open_model(model)
 
 
 def read_text(path: Path) -> str:

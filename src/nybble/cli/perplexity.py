@@ -35,17 +35,22 @@ def perplexity(
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity or KL divergence on a text."""
+    if exact_base and base is None:
+        raise InputError("--exact-base needs --base")
     text = options.read_text(file).removesuffix("\n")
+    weights, base_weights = options.open_model(model), None if base is None else options.open_model(base)
     load = partial(
         nybble.load, device=device, context=context, cache_tokens=context, reuse_prefixes=False, threads=threads
     )
     with ExitStack() as stack:
-        llm = stack.enter_context(load(model, kv_type=kv_type, precision=precision))
+        llm = stack.enter_context(load(weights, kv_type=kv_type, precision=precision))
         pieces = cut(llm.tokenizer, text, context)[:chunks]
         reference = None
-        if base is not None:
-            reference = load(base, kv_type="f32", precision="f32") if exact_base else load(base, precision=precision)
-            stack.enter_context(reference)
+        if base_weights:
+            load_base = (
+                partial(load, kv_type="f32", precision="f32") if exact_base else partial(load, precision=precision)
+            )
+            reference = stack.enter_context(load_base(base_weights))
             if _vocabulary(reference) != _vocabulary(llm):
                 raise InputError(f"{base} has another vocabulary than {model}, so the two cannot be compared")
         results = measure(llm, pieces, reference)

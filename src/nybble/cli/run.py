@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +14,7 @@ from typer import Option
 import nybble
 from nybble.cli import options
 from nybble.errors import InputError
-from nybble.progress import printable
+from nybble.progress import printable, progress
 
 if TYPE_CHECKING:
     from nybble import LLM, Sampling
@@ -52,6 +53,7 @@ def run(
         raise InputError("the prompt is empty")
     if raw and system is not None:
         raise InputError("--raw uses no template, so it has no place for a system prompt")
+    weights = options.open_model(model)
     sampling = nybble.Sampling(
         max_tokens=None if max_tokens == -1 else max_tokens,
         temperature=temperature,
@@ -64,7 +66,7 @@ def run(
         json_schema=json_schema,
     )
     messages = [] if system is None else [{"role": "system", "content": system}]
-    with nybble.load(model, device, context, kv_type, precision, speculate=speculate, threads=threads) as llm:
+    with nybble.load(weights, device, context, kv_type, precision, speculate=speculate, threads=threads) as llm:
         if not raw and llm.template.source is None:
             raise InputError("this model has no chat template: use --raw")
         for turn in _turns() if prompt is None else [prompt]:
@@ -94,7 +96,9 @@ def _reply(llm: "LLM", prompt: str | list[int], sampling: "Sampling", chatting: 
     request = llm.submit(prompt, sampling)
     times = []
     try:
-        for piece in request:
+        with progress("Reading the prompt, and compiling any new kernels"):
+            first = next(pieces := iter(request))
+        for piece in chain([first], pieces):
             times.append(time.perf_counter())
             text = _TERMINAL_CONTROLS.sub(lambda found: printable(found[0]), piece.text) if is_terminal else piece.text
             print(text, end="", flush=True)
