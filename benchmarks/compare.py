@@ -65,9 +65,10 @@ class Programs:
         settings += ["-ngl", 0, "-dev", "none"] if self.device == "cpu" else ["-ngl", 999]
         if work.parallel:
             context = work.parallel * (_BATCH_PROMPT + work.generate)
-            sizes = ["-c", context, "-npp", _BATCH_PROMPT, "-ntg", work.generate, "-npl", work.parallel]
+            thrice = ",".join([str(work.parallel)] * 3)  # it may exit before its log has printed the last
+            sizes = ["-c", context, "-npp", _BATCH_PROMPT, "-ntg", work.generate, "-npl", thrice]
             lines = output_of(self.llama / "llama-batched-bench", *settings, *sizes, "--output-format", "jsonl")
-            return {"tg": json.loads(lines[lines.rindex("{") :])["speed_tg"]}
+            return {"tg": statistics.median(json.loads(line)["speed_tg"] for line in lines.splitlines() if line)}
         sizes = ["-p", work.prompt, "-n", work.generate, "-d", work.depth]
         rows = json.loads(output_of(self.llama / "llama-bench", *settings, *sizes, "-r", 3, "-o", "json"))
         self.hardware = {"CPU": rows[0]["cpu_info"], "GPU": rows[0]["gpu_info"], "llama.cpp": rows[0]["build_commit"]}

@@ -52,7 +52,7 @@ class ImportanceMatrix:
             "imatrix.chunk_count": self.chunk_count,
             "imatrix.chunk_size": self.chunk_size,
         }
-        arrays = {}
+        arrays: dict[str, Floats] = {}
         for name, (sums, counts) in sorted(self.entries.items()):
             arrays |= {f"{name}.in_sum2": sums, f"{name}.counts": counts}
         records = [TensorInfo.of(name, "F32", values.shape) for name, values in arrays.items()]

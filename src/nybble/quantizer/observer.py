@@ -76,7 +76,7 @@ class Observer(ReferenceBackend):
         scale = projections[0].scale
         bypass = residual if residual is None or scale is None else residual / scale
         y = self.multiply(normalize(x, norm), [projection.matrix for projection in projections], routing, bypass)
-        parts = y.split([projection.matrix.rows for projection in projections], -1)
+        parts = y.split_with_sizes([projection.matrix.rows for projection in projections], -1)
         for part, (_, bias, scale) in zip(parts, projections, strict=True):
             if scale is not None:
                 part *= scale if routing is None else scale[routing.ids, None]

@@ -110,7 +110,7 @@ def _encoded(
     if not tensor.numel:
         return
     stored, label = source.tensors[tensor.name].format, f"tensor {tensor.name!r}"
-    columns = importance and importance.columns(tensor)
+    columns = importance.columns(tensor) if importance else None
     experts = math.prod(tensor.shape[:-2])
     for expert, matrix in enumerate(source.data(tensor.name).reshape(experts, -1, stored.row_bytes(tensor.shape[-1]))):
         weights = None if columns is None else torch.from_numpy(columns[expert])

@@ -48,7 +48,7 @@ def quantize(
     pieces = [
         encode_rows(backend, "tensor", matrix[rows], format, weight)
         for matrix, weight in zip(weights.reshape(len(columns), -1, shape[-1]), columns, strict=True)
-        for rows in row_ranges(*matrix.shape, backend.device)
+        for rows in row_ranges(len(matrix), shape[-1], backend.device)
     ]
     return QTensor.from_bytes(np.concatenate(pieces), format, shape, backend)
 

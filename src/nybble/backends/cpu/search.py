@@ -54,7 +54,7 @@ class _Groups(NamedTuple):
 
 
 def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
-    out = torch.empty(2, len(x))
+    out = x.new_empty(2, len(x))
     _launch(_extremes, len(x), Fixed(x.shape[1]), x.contiguous(), out)
     return out[0], out[1]
 
@@ -62,13 +62,13 @@ def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
 def best_candidate(
     book: Codebook, x: Tensor, w: Tensor, scales: Tensor, offsets: Tensor | None, refit: bool
 ) -> tuple[Tensor, Sums]:
-    choice, sums = torch.empty(len(x), dtype=torch.int32), torch.empty(len(Sums._fields), len(x))
+    choice, sums = x.new_empty(len(x), dtype=torch.int32), x.new_empty(len(Sums._fields), len(x))
     _launch(_best_candidate, len(x), Fixed(book), _groups(book, x, w, scales, offsets), refit, choice, sums)
     return choice.long(), Sums(*sums)
 
 
 def round_to_codes(book: Codebook, x: Tensor, w: Tensor, scale: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
-    numbers, codes = torch.empty(x.shape, dtype=torch.int32), torch.empty(x.shape)
+    numbers, codes = x.new_empty(x.shape, dtype=torch.int32), x.new_empty(x.shape)
     groups = _groups(book, x, w, scale[None], None if offset is None else offset[None])
     _launch(_round_to_codes, len(x), Fixed(book), groups, numbers, codes)
     return numbers, codes
@@ -96,10 +96,10 @@ def _groups(book: Codebook, x: Tensor, w: Tensor, scales: Tensor, offsets: Tenso
 def _neighbours(book: Codebook) -> _Neighbours:
     codes = torch.tensor(book.vectors)
     vectors, count = codes.double(), len(codes)
-    cells = torch.cartesian_prod(*[vectors.unique()] * codes.shape[1])
+    cells = torch.cartesian_prod(*[vectors.new_tensor([*book.numbers])] * codes.shape[1])
     # Distances are whole numbers, so a fraction breaks their ties the same way on every machine.
     lengths = vectors.square().sum(1) + torch.arange(count) / count
-    ranked = ((lengths - 2 * part @ vectors.T).topk(_NEIGHBOURS, largest=False) for part in cells.split(256))
+    ranked = ((lengths - 2 * part @ vectors.T).topk(_NEIGHBOURS, largest=False) for part in torch.split(cells, 256))
     indices = torch.cat([nearest.indices for nearest in ranked])
     return _Neighbours(indices.int(), codes[indices].mT.contiguous().view(torch.uint8))
 
@@ -121,8 +121,8 @@ def _best_candidate(
         for j, _, c in tile.rounded(scale, offset):
             x, w = tile.x[j, _ALL], tile.w[j, _ALL]
             r = fma(-scale, c, x if offset is None else x - offset)
-            products = [(w * r, r), (w * c, r), (w * c, c)] + ([] if offset is None else [(w, r), (w, c), (w, 1)])
-            for total, (a, b) in zip(sums, products, strict=False):
+            products = [(w * r, r), (w * c, r), (w * c, c), (w, r), (w, c), (w, constant(1, F32))]
+            for total, (a, b) in zip(sums, products[: 3 if offset is None else None], strict=False):
                 total.value = fma(a, b, total.value)
         totals = [total.value for total in sums]
         error = totals[0] - _gain(*totals[1:]) if refit else totals[0]
@@ -176,7 +176,8 @@ class _Tile:
         book, inverse = self.book, where(maximum(scale, -scale) > LEAST_SCALE, 1 / scale, 0)
 
         def target(j: Value) -> Value:
-            return inverse * (self.x[j, _ALL] if offset is None else self.x[j, _ALL] - offset)
+            x: Value = self.x[j, _ALL]
+            return inverse * (x if offset is None else x - offset)
 
         if not isinstance(book.format.code, Grid):
             for j in loop(self.size):

@@ -85,5 +85,5 @@ def _nearest(book: Codebook, targets: Tensor, w: Tensor) -> tuple[Tensor, Tensor
     count, width = vectors.shape
     terms = torch.cat([w.view(-1, width), (-2 * w * targets).view(-1, width)], 1)
     powers = torch.cat([vectors.square(), vectors], 1).T
-    indices = torch.cat([(part @ powers).argmin(1) for part in terms.split(_DISTANCES // count)])
+    indices = torch.cat([(part @ powers).argmin(1) for part in torch.split(terms, _DISTANCES // count)])
     return indices.repeat_interleave(width).view(targets.shape), vectors[indices].view(targets.shape)
