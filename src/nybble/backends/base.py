@@ -60,6 +60,10 @@ class Backend(ABC):
     def dequantize(self, matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
         """In float32, exactly what ggml decodes."""
 
+    def dequantize_rows(self, matrix: Matrix, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
+        """[len(rows), K] of one expert (0 without experts), and no other row. `rows` starts at a multiple of 64."""
+        return self.dequantize(matrix, dtype).view(-1, matrix.rows, matrix.columns)[expert, rows.start : rows.stop]
+
     @abstractmethod
     def embedding(self, ids: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
         """int32 [T] -> [T, K]: those rows times `scale`, and zeros for an id out of range."""
@@ -152,7 +156,7 @@ class Backend(ABC):
     # Steps
 
     def recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A faster `step`: each call has the effect of one, and may return the same tensor with new contents.
+        """A faster `step`: each call has the effect of one. Its result lasts until any recorded step is next called.
 
         The step calls only this back end's operations and takes views. Its inputs are tensors that stay in place.
         """

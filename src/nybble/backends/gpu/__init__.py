@@ -126,7 +126,7 @@ class GpuBackend(Backend):
         return out
 
     def recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return steps.recorded(step, self.device) if self.device.type == "cuda" and not self.portable else step
+        return self._recorder.record(step) if self.device.type == "cuda" and not self.portable else step
 
     def upload(self, values: npt.NDArray[Any], into: Tensor) -> None:
         (super().upload if self.device.type == "cpu" else steps.upload)(values, into)
@@ -179,13 +179,17 @@ class GpuBackend(Backend):
                 )
         return out.view(*routing.ids.shape, columns) if routing else out
 
+    @cached_property
+    def _recorder(self) -> steps.Recorder:
+        return steps.Recorder(self.device)
+
     @property
     def _narrows(self) -> bool:
         return self.precision in ("fast", "bf16")
 
     def _passed_on(self, tokens: int) -> torch.dtype:
         """The type of an activation that only the next `linear` reads."""
-        return self.target.narrow if self._narrows and tokens > matvec.MOST_TOKENS else torch.float32
+        return self.target.narrow if self._narrows and (self.deterministic or tokens > matvec.MOST_TOKENS) else torch.float32
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

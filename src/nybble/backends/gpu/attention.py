@@ -24,6 +24,7 @@ from nybble.backends.records import PAGE, Attention, Batch, KVCache
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a tile with no visible key gives no NaN
+PREFETCHED = tl.constexpr(3)  # tiles of keys that the L2 cache is asked for ahead of their use
 _OPERANDS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -37,6 +38,7 @@ class Tiling:
     skip_masks: bool  # where every row sees every key
     warps: int
     stages: int
+    pre: int = 3
 
 
 class Outputs(NamedTuple):
@@ -54,21 +56,46 @@ def tiling(target: Target, g: Geometry, batch: Batch, itemsize: int, determinist
     single, most_rows = batch.longest == 1 and not deterministic, power_of_two(batch.longest * g.group)
     # Queries and a tile each of keys and values fit in shared memory, and a thread has at most 128 sums.
     room = min(target.shared_memory // (4 * g.padded * itemsize), 16384 // g.padded)
-    room = max(power_of_two(room + 1) // 2, 16)
-    rows = max(most_rows if single else min(64 if deterministic else most_rows, room, 128), 16)
+    room = max(power_of_two(room + 1) // 2, 16) if itemsize == 2 else 16  # float32 dots are unrolled in full
+    rows = max(most_rows if single else min(64 if deterministic else most_rows, room, 64), 16)
     keys = min(PAGE, room)
-    stages = max(1, min(3, (target.shared_memory // (g.padded * itemsize) - rows) // (2 * keys) - 1))
+    # The page table takes half of the stages, so five keep two tiles in flight.
+    stages = 5 if (rows + 6 * keys) * g.padded * itemsize < target.shared_memory else 1
     tokens, sequences = len(batch.positions), len(batch.starts) - 1
     tiles = tokens if single else tokens * g.group // rows + sequences
-    splits = min(2 * target.processors // (tiles * g.kv_heads), ceil_div(batch.pages.shape[1] * PAGE, 256))
-    splits = 1 if deterministic or rows > 64 else max(splits, 1)
-    warps = 8 if rows * g.padded > 8192 else 4
+    splits = min(target.processors // (tiles * g.kv_heads), ceil_div(batch.pages.shape[1] * PAGE, 256))
+    splits = 1 if deterministic else max(splits, 1)
+    warps = 8 if rows * g.padded > 8192 or (single and tiles * g.kv_heads <= target.processors) else 4
     skip_masks = rows >= 64 and not deterministic
     return (
         Tiling(single, rows, min(rows, most_rows), keys, 256 * (splits > 1), skip_masks, warps, stages),
         tiles,
         splits,
     )
+
+
+@triton.jit
+def _no_keys(ROWS: tl.constexpr, G: tl.constexpr):
+    """The state of a softmax: each row's weighted sum of values, its largest score, and its total weight."""
+    return tl.full((ROWS, G.padded), 0, tl.float32), tl.full((ROWS,), NO_SCORE, tl.float32), tl.full((ROWS,), 0, tl.float32)
+
+
+@triton.jit
+def _repeated(x, ROWS: tl.constexpr):
+    """The matrix units take at least 16 rows. Around them, only the rows in use are worked on."""
+    COPIES: tl.constexpr = ROWS // x.shape[0]
+    return tl.reshape(tl.broadcast_to(tl.reshape(x, (1, x.numel)), (COPIES, x.numel)), (ROWS, x.shape[-1]) if len(x.shape) > 1 else (ROWS,))
+
+
+@triton.jit
+def _first_rows(x, ROWS: tl.constexpr):
+    COPIES: tl.constexpr = x.shape[0] // ROWS
+    if COPIES > 1:
+        copies = tl.where(tl.arange(0, COPIES)[:, None] == 0, tl.reshape(x, (COPIES, x.numel // COPIES)), 0.0)
+        first = tl.reshape(tl.sum(copies, 0), (ROWS, x.shape[-1]) if len(x.shape) > 1 else (ROWS,))
+    else:
+        first = x
+    return first
 
 
 @triton.jit
@@ -99,9 +126,9 @@ def _sweep(
     sums, largest, total = state
     for start in range(begin, end, T.keys):
         row = cache_row(inputs, sequence, start, tl.program_id(1), G)
-        k = paged.load_rows(keys, row, end - start if MASK else None, T.keys, G.size, G.padded, PTX)
-        v = paged.load_rows(values, row, end - start if MASK else None, T.keys, G.size, G.padded, PTX)
-        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+        k = paged.load_rows(keys, row, end - start if MASK else None, T.keys, G.size, G.padded)
+        v = paged.load_rows(values, row, end - start if MASK else None, T.keys, G.size, G.padded)
+        scores = tl.dot(q, tl.trans(paged.as_tile(keys, k, q.dtype, PTX)), input_precision="ieee")
         if MASK:
             key = start + tl.arange(0, T.keys)[None, :]
             seen = key <= tl.minimum(position, end - 1)[:, None]
@@ -110,7 +137,8 @@ def _sweep(
             scores = tl.where(seen, scores, -float("inf"))
         larger = tl.maximum(largest, tl.max(scores, 1) * scale)
         weights, fade = tl.exp2(scores * scale - larger[:, None]), tl.exp2(largest - larger)
-        sums = tl.dot(weights.to(q.dtype), v.to(q.dtype), sums * fade[:, None], input_precision="ieee")
+        v = paged.as_tile(values, v, q.dtype, PTX)
+        sums = tl.dot(weights.to(q.dtype), v, sums * fade[:, None], input_precision="ieee")
         largest, total = larger, total * fade + tl.sum(weights, 1)
     return sums, largest, total
 
@@ -134,19 +162,17 @@ def _emit(state, outputs, first_token, first_row, count, G: tl.constexpr):
 @triton.jit
 def _merge(state, outputs, first_token, first_row, count, splits, G: tl.constexpr, T: tl.constexpr):
     WIDTH: tl.constexpr = G.padded + 4
-    AT_ONCE: tl.constexpr = max(8192 // (T.used_rows * G.padded), 1)
+    AT_ONCE: tl.constexpr = max(2048 * T.warps // (T.used_rows * G.padded), 1)
     tile, column = tl.program_id(0) * G.kv_heads + tl.program_id(1), tl.arange(0, G.padded)
     partials = outputs.partials + tile * tl.num_programs(2) * T.used_rows * WIDTH
-    row = tl.arange(0, T.rows)
-    mine = partials + (tl.program_id(2) * T.used_rows + row) * WIDTH
-    tl.store(mine[:, None] + column, state[0], (row < T.used_rows)[:, None])
-    tl.store(mine + G.padded, state[1], row < T.used_rows)
-    tl.store(mine + G.padded + 1, state[2], row < T.used_rows)
+    mine = partials + (tl.program_id(2) * T.used_rows + tl.arange(0, T.used_rows)) * WIDTH
+    tl.store(mine[:, None] + column, state[0])
+    tl.store(mine + G.padded, state[1])
+    tl.store(mine + G.padded + 1, state[2])
     tl.debug_barrier()
     if tl.atomic_add(outputs.arrivals + tile, 1, sem="acq_rel") == splits - 1:
         tl.store(outputs.arrivals + tile, 0)
-        sums = tl.full((T.used_rows, G.padded), 0, tl.float32)
-        largest, total = tl.full((T.used_rows,), NO_SCORE, tl.float32), tl.full((T.used_rows,), 0, tl.float32)
+        sums, largest, total = _no_keys(T.used_rows, G)
         for first in tl.range(0, splits, AT_ONCE, num_stages=1):
             split = first + tl.arange(0, AT_ONCE)[None, :]
             theirs, live = partials + (split * T.used_rows + tl.arange(0, T.used_rows)[:, None]) * WIDTH, split < splits
@@ -158,6 +184,27 @@ def _merge(state, outputs, first_token, first_row, count, splits, G: tl.constexp
             sums = sums * fade[:, None] + tl.sum(their_sums * weights[:, :, None], 1)
             largest, total = larger, total * fade + tl.sum(their_total * weights, 1)
         _emit((sums, largest, total), outputs, first_token, first_row, count, G)
+
+
+@triton.jit
+def _begin_single(
+    inputs, keys, values, sequence, position, begin, end, scale, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr
+):
+    """The queries, and the state to start from. The first split appends the new key, and counts it from registers."""
+    index, kv_head, appends = tl.arange(0, T.used_rows)[:, None], tl.program_id(1), tl.program_id(2) == 0
+    row = cache_row(inputs, sequence, position, kv_head + 0 * index, G)
+    for start in tl.range(begin, tl.minimum(end, begin + T.pre * T.keys), T.keys, num_stages=1):
+        first = cache_row(inputs, sequence, start, kv_head, G)
+        paged.prefetch_rows(keys, first, tl.minimum(end - start, T.keys), G.size, PTX)
+        paged.prefetch_rows(values, first, tl.minimum(end - start, T.keys), G.size, PTX)
+    await_inputs(PTX)
+    head, live = kv_head * G.group + tl.minimum(index, G.group - 1), (index == 0) & appends
+    q, new = heads.query_and_append(inputs, keys, values, tl.program_id(0), head, kv_head + 0 * index, row, live, G)
+    sums, largest, total = _no_keys(T.used_rows, G)
+    if inputs.k.data is not None:
+        sums, total = tl.where(appends, new[1], sums), tl.where(appends, 1.0, total)
+        largest = tl.where(appends, tl.sum(q * new[0], 1) * scale, largest)
+    return _repeated(q, T.rows), (_repeated(sums, T.rows), _repeated(largest, T.rows), _repeated(total, T.rows))
 
 
 @triton.jit(do_not_specialize=["sequences"])
@@ -182,30 +229,14 @@ def _attend(
         end = tl.minimum(end, begin + share)
 
     if (count > 0) & (split < splits):
-        head = (kv_head * G.group + (first_row + index) % G.group)[:, None]
-        state = (
-            tl.full((T.rows, G.padded), 0, tl.float32),
-            tl.full((T.rows,), NO_SCORE, tl.float32),
-            tl.full((T.rows,), 0, tl.float32),
-        )
         if T.single:
-            new_row = cache_row(inputs, sequence, start_position, kv_head, G) + tl.zeros((1, 1), tl.int64)
-            for start in tl.range(begin, tl.minimum(end, begin + 4 * T.keys), T.keys, num_stages=1):
-                row = cache_row(inputs, sequence, start, kv_head, G)
-                paged.prefetch_rows(keys, row, tl.minimum(end - start, T.keys), G.size, PTX)
-                paged.prefetch_rows(values, row, tl.minimum(end - start, T.keys), G.size, PTX)
-            await_inputs(PTX)
-            q = heads.load_heads(inputs.q, first_token, head, (index < count)[:, None], inputs.rotations, G)
-            if APPENDS:  # the new key and value count from registers, in the first split
-                own_head = kv_head + tl.zeros((1, 1), tl.int32)
-                k, v = heads.append(inputs, keys, values, first_token, own_head, new_row, split == 0, G)
-                own = (split == 0).to(tl.float32)
-                state = (state[0] + v * own, tl.where(split == 0, tl.sum(q * k, 1) * scale, NO_SCORE), state[2] + own)
+            q, state = _begin_single(inputs, keys, values, sequence, start_position, begin, end, scale, G, T, PTX)
         else:
             await_inputs(PTX)
             token, column = (first_token + (first_row + index) // G.group).to(tl.int64), tl.arange(0, G.padded)[None, :]
-            live = (index < count)[:, None] & (column < G.size)
-            q = tl.load(queries + (token[:, None] * G.heads + head) * G.size + column, live, 0.0)
+            head = token * G.heads + kv_head * G.group + (first_row + index) % G.group
+            q = tl.load(queries + head[:, None] * G.size + column, (index < count)[:, None] & (column < G.size), 0.0)
+            state = _no_keys(T.rows, G)
         q = q.to(OPERAND)
 
         if T.skip_masks and window is None:
@@ -215,6 +246,7 @@ def _attend(
             )
             begin = middle
         state = _sweep(state, q, position, inputs, keys, values, sequence, begin, end, scale, window, True, G, T, PTX)
+        state = (_first_rows(state[0], T.used_rows), _first_rows(state[1], T.used_rows), _first_rows(state[2], T.used_rows))
         if splits == 1:
             _emit(state, outputs, first_token, first_row, count, G)
         elif T.least_keys:

@@ -7,7 +7,7 @@ import triton.language as tl
 from nybble import formats
 from nybble.backends.cache_codes import FLOAT_TYPES
 from nybble.backends.gpu import decode
-from nybble.backends.gpu.vendor import prefetch
+from nybble.backends.gpu.vendor import opaque, prefetch
 from nybble.backends.gpu.weights import as_argument, empty_streams
 from nybble.backends.records import PAGE, CacheType, KVCache
 
@@ -30,19 +30,28 @@ def as_arguments(cache: KVCache) -> tuple[decode.Streams, decode.Streams]:
 
 
 @triton.jit
-def load_rows(rows, first, count, ROWS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, PTX: tl.constexpr):
-    """[ROWS, PADDED], with zeros from row `count` on unless that is None. Unwritten rows may hold NaN."""
+def load_rows(rows, first, count, ROWS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr):
+    """For `as_tile`, with zeros from row `count` on unless that is None. Unwritten rows may hold NaN."""
     row = tl.arange(0, ROWS)
     live = row < (ROWS if count is None else count)
     if rows.layout.kind == "float":
         column = tl.arange(0, PADDED)[None, :]
-        tile = tl.load(rows.low + first * SIZE + (row[:, None] * SIZE + column), live[:, None] & (column < SIZE), 0.0)
+        loaded = tl.load(rows.low + first * SIZE + (row[:, None] * SIZE + column), live[:, None] & (column < SIZE), 0.0)
     else:
         unit = tl.arange(0, PADDED // 32)[:, None]
-        units = decode.load_units(rows, first, row[None, :], unit, SIZE // 32, live[None, :])
-        values = decode.stack(decode.weights(rows, units, False, PTX)).to(tl.float16)
-        tile = tl.reshape(tl.permute(values, 1, 0, 2), (ROWS, PADDED))
-    return tile
+        loaded = decode.load_units(rows, first, row[None, :], unit, SIZE // 32, live[None, :])
+    return loaded
+
+
+@triton.jit
+def as_tile(rows, loaded, DTYPE: tl.constexpr, PTX: tl.constexpr):
+    """[ROWS, PADDED]"""
+    if rows.layout.kind == "float":
+        tile = loaded
+    else:
+        values = tl.permute(opaque(decode.stack(decode.weights(rows, loaded, tl.float16, PTX)), PTX), 1, 0, 2)
+        tile = tl.reshape(values, (values.shape[0], values.shape[1] * 32))
+    return tile.to(DTYPE)
 
 
 @triton.jit

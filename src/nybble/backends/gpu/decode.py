@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from nybble.backends.gpu.vendor import pick_bytes, prefetch
+from nybble.backends.gpu.vendor import fma2, halves, pick_bytes, prefetch, twice
 from nybble.formats import layout
 
 SIDE_START = tl.constexpr(layout.SIDE_START)
@@ -31,7 +31,7 @@ class Streams(NamedTuple):
     high: Any  # int32 or int16
     side: Any  # int16 or uint8
     block: Any  # int32 or int16
-    grid: Any  # int32
+    grid: Any  # int32, or int16 for vectors of four
     layout: Constant
 
 
@@ -140,7 +140,7 @@ def _grid_vector(w, units, INDEX: tl.constexpr):
     index = units[0][INDEX // 4] >> INDEX % 4 * 8 & 255
     if w.layout.index.count:
         index |= _field(units, w.layout.index.start, w.layout.index.width, INDEX) << 8
-    return tl.load(w.grid + index, eviction_policy="evict_last")
+    return tl.load(w.grid + index).to(tl.int32)
 
 
 @triton.jit
@@ -225,35 +225,65 @@ def groups_in_unit(layout):
 
 
 @triton.jit
-def weights(w, units, EXACT: tl.constexpr, PTX: tl.constexpr):
-    """32 float32 tensors. Unless `EXACT`, each takes one instruction fewer and may be off by 0.002 of its scale."""
+def _floats(w, words):
+    values = ()
+    for i in tl.static_range(len(words)):
+        if w.layout.dtype == "float32":
+            values = values + (words[i].to(tl.float32, bitcast=True),)
+        elif w.layout.dtype == "float16":
+            values = values + (_half(words[i]), _half(words[i] >> 16))
+        else:
+            low, high = words[i] << 16, words[i] & -65536
+            values = values + (low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True))
+    return values
+
+
+@triton.jit
+def _scaled_singly(codes, scale, offset, ZERO: tl.constexpr, EXACT: tl.constexpr, PTX: tl.constexpr):
+    """Unless `EXACT`, a weight takes one instruction fewer, and may be off by 0.002 of its scale."""
+    # The middle bytes go unused. They make this a variable, so that the instruction's one constant can be the selector.
+    bias = codes[0] & 0x00FFFF00 | BIASED_BITS
+    values = ()
+    for i in tl.static_range(4 * len(codes)):
+        biased = pick_bytes(codes[i // 4], bias, 0x7404 + i % 4 * 16, PTX).to(tl.float32, bitcast=True)
+        if EXACT:
+            values = values + ((biased - (BIAS + ZERO)) * scale + offset,)
+        else:
+            values = values + (tl.fma(biased, scale, offset - scale * (BIAS + ZERO)),)
+    return values
+
+
+@triton.jit
+def _scaled_in_pairs(codes, scale, offset, ZERO: tl.constexpr, MIDDLE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr):
+    """Two 16-bit floats an instruction. Centring the codes first keeps the rounding of scale and offset small."""
+    # Above a byte, this makes 1024 or 128 plus that byte.
+    TOP: tl.constexpr = 0x64 if DTYPE == tl.float16 else 0x43
+    top = codes[0] & -256 | TOP
+    one, less = (0x3C003C00 if DTYPE == tl.float16 else 0x3F803F80), ((TOP - 128 << 8) + MIDDLE) * 0x10000 + (TOP + 128 << 8) + MIDDLE
+    scale, offset = twice(scale, DTYPE), twice(offset + scale * (MIDDLE - ZERO), DTYPE)
+    values = ()
+    for i in tl.static_range(2 * len(codes)):
+        biased = pick_bytes(codes[i // 2], top, 0x4140 + i % 2 * 0x202, PTX)
+        values = values + halves(fma2(fma2(biased, one, less, DTYPE), scale, offset, DTYPE), DTYPE)
+    return values
+
+
+@triton.jit
+def weights(w, units, DTYPE: tl.constexpr, PTX: tl.constexpr):
+    """32 tensors. In float32 they are exactly what ggml decodes."""
     L: tl.constexpr = w.layout
     values = ()
     if L.kind == "float":
-        for i in tl.static_range(len(units[0])):
-            word = units[0][i]
-            if L.dtype == "float32":
-                values = values + (word.to(tl.float32, bitcast=True),)
-            elif L.dtype == "float16":
-                values = values + (_half(word), _half(word >> 16))
-            else:
-                values = values + (
-                    (word << 16).to(tl.float32, bitcast=True),
-                    (word & -65536).to(tl.float32, bitcast=True),
-                )
+        values = _floats(w, units[0])
     else:
         codes = quads(w, units, PTX)
-        # Its middle bytes go unused. They make it a variable, so the instruction's one constant can be the selector.
-        bias = codes[0] & 0x00FFFF00 | BIASED_BITS
-        GROUPS: tl.constexpr = groups_in_unit(L)
-        for group in tl.static_range(GROUPS):
-            scale = scale_of(w, units, group)
+        QUADS: tl.constexpr = 8 // groups_in_unit(L)
+        MIDDLE: tl.constexpr = (L.largest + 1) // 2 if L.zero < 1 else L.zero
+        for group in tl.static_range(8 // QUADS):
+            some, scale = codes[group * QUADS : (group + 1) * QUADS], scale_of(w, units, group)
             offset = offset_of(w, units, group) if L.block_bytes == 4 else 0.0
-            shifted = offset - scale * (BIAS + L.zero)
-            for i in tl.static_range(group * 32 // GROUPS, (group + 1) * 32 // GROUPS):
-                biased = pick_bytes(codes[i // 4], bias, 0x7404 + i % 4 * 16, PTX).to(tl.float32, bitcast=True)
-                if EXACT:
-                    values = values + ((biased - (BIAS + L.zero)) * scale + offset,)
-                else:
-                    values = values + (tl.fma(biased, scale, shifted),)
-    return values
+            if PTX >= 80 and (DTYPE == tl.float16 or (DTYPE == tl.bfloat16 and L.largest < 128)):
+                values = values + _scaled_in_pairs(some, scale, offset, L.zero, MIDDLE, DTYPE, PTX)
+            else:
+                values = values + _scaled_singly(some, scale, offset, L.zero, DTYPE == tl.float32, PTX)
+    return [value.to(DTYPE) for value in values]

@@ -21,15 +21,18 @@ class Schedule(NamedTuple):
 
 @triton.jit
 def _route(logits, stride, ids, weights, experts, TOP: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr):
-    """A program ranks one token's experts by comparing all pairs."""
+    """One warp picks one token's experts."""
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     await_inputs(PTX)
     values = tl.load(logits + token * stride + expert, expert < experts, -float("inf"))
-    # As integers, floats have a total order, NaN included.
+    # As integers, floats have a total order, NaN included, and a warp finds their largest in one instruction.
     bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
-    keys = tl.where(expert < experts, bits ^ bits >> 31 & 0x7FFFFFFF, -(2**31))
-    mine, other = keys[None, :], keys[:, None]
-    rank = tl.sum(tl.where(expert[:, None] < expert[None, :], other >= mine, other > mine).to(tl.int32), 0)
+    keys = bits ^ bits >> 31 & 0x7FFFFFFF
+    rank = tl.full((BLOCK,), TOP, tl.int32)
+    for place in range(TOP):
+        free = (rank == TOP) & (expert < experts)
+        best = tl.max(tl.where(free, keys, -(2**31)))
+        rank = tl.where(expert == tl.min(tl.where(free & (keys == best), expert, BLOCK)), place, rank)
     shares = tl.exp(values - tl.max(values))
     tl.store(ids + token * TOP + rank, expert, rank < TOP)
     tl.store(weights + token * TOP + rank, shares / tl.sum(shares * (rank < TOP)), rank < TOP)
@@ -39,7 +42,7 @@ def route(target: Target, logits: Tensor, top: int) -> Routing:
     tokens, experts = logits.shape
     ids, weights = logits.new_empty((tokens, top), dtype=torch.int32), logits.new_empty((tokens, top))
     target.launch(
-        _route, (tokens,), logits, logits.stride(0), ids, weights, experts, top, power_of_two(experts), num_warps=8
+        _route, (tokens,), logits, logits.stride(0), ids, weights, experts, top, power_of_two(experts), num_warps=1
     )
     return Routing(ids, weights)
 

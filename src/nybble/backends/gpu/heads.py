@@ -75,26 +75,53 @@ def hadamard(x, SIZE: tl.constexpr):
 
 
 @triton.jit
-def load_heads(source, token, head, live, rotations, G: tl.constexpr):
-    """One token's heads [n, 1] as float32 [n, padded], ready to be multiplied or stored."""
+def _partners(G: tl.constexpr):
+    """For each column: whether it is the second of its pair, the pair, the other's column, and whether it turns."""
     column = tl.arange(0, G.padded)[None, :]
-    start = source.data + token.to(tl.int64) * source.token_stride + head * source.head_stride
-    x = tl.load(start + column, live & (column < G.size), 0.0)
-    if source.norm is not None:
-        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / G.size + source.eps)
-        x *= scale * tl.load(source.norm + column, column < G.size, 0.0)
-    if rotations is not None:
-        if G.rotate_halves:
-            second, pair, partner = column >= G.pairs, column % G.pairs, (column + G.pairs) % (2 * G.pairs)
-        else:
-            second, pair, partner = column % 2 == 1, column // 2, column ^ 1
-        turned = column < 2 * G.pairs
-        other = tl.load(start + partner, live & turned, 0.0)
-        if source.norm is not None:
-            other *= scale * tl.load(source.norm + partner, turned, 0.0)
+    if G.rotate_halves:
+        second, pair, partner = column >= G.pairs, column % G.pairs, (column + G.pairs) % (2 * G.pairs)
+    else:
+        second, pair, partner = column % 2 == 1, column // 2, column ^ 1
+    return second, pair, partner, column < 2 * G.pairs
+
+
+@triton.jit
+def load_angles(rotations, token, G: tl.constexpr):
+    """What each column and its partner are multiplied by, or nothing."""
+    angles = ()
+    if G.pairs:
+        second, pair, _, turned = _partners(G)
         angle = rotations + token.to(tl.int64) * (2 * G.pairs) + pair
-        cos, sin = tl.load(angle, turned, 1.0), tl.load(angle + G.pairs, turned, 0.0)
-        x = x * cos + other * tl.where(second, sin, -sin)
+        angles = (tl.load(angle, turned, 1.0), tl.load(angle + G.pairs, turned, 0.0), tl.where(second, 1.0, -1.0))
+    return angles
+
+
+@triton.jit
+def load_heads(source, token, head, ROTATE: tl.constexpr, G: tl.constexpr):
+    """One token's heads [n, 1], for `transform`. The two are apart so that all loads are in flight together."""
+    start = source.data + token.to(tl.int64) * source.token_stride + head * source.head_stride
+    column = tl.arange(0, G.padded)[None, :]
+    values, weights = (tl.load(start + column, column < G.size, 0.0),), ()
+    if source.norm is not None:
+        weights = (tl.load(source.norm + column, column < G.size, 0.0),)
+    if ROTATE and G.pairs > 0:
+        _, _, partner, turned = _partners(G)
+        values = values + (tl.load(start + partner, turned, 0.0),)
+        if source.norm is not None:
+            weights = weights + (tl.load(source.norm + partner, turned, 0.0),)
+    return values, weights
+
+
+@triton.jit
+def transform(source, loaded, angles, G: tl.constexpr):
+    """float32 [n, padded], ready to be multiplied or stored."""
+    values, weights = loaded
+    x = values[0] if source.norm is None else values[0] * weights[0]
+    if len(values) > 1:
+        partner = values[1] if source.norm is None else values[1] * weights[1]
+        x = x * angles[0] + partner * angles[1] * angles[2]
+    if source.norm is not None:
+        x *= tl.rsqrt(tl.sum(values[0] * values[0], 1, keep_dims=True) / G.size + source.eps)
     return hadamard(x, G.hadamard)
 
 
@@ -105,26 +132,29 @@ def cache_row(inputs, sequence, position, head, G: tl.constexpr):
 
 
 @triton.jit
-def append(inputs, keys, values, token, head, row, live, G: tl.constexpr):
-    """Stores one token's KV heads [n, 1] in these rows of the cache, and returns them as stored."""
-    k = load_heads(inputs.k, token, head, head < G.kv_heads, inputs.rotations, G)
-    v = load_heads(inputs.v, token, head, head < G.kv_heads, None, G)
-    return store_rows(keys, row, live, k, G.size), store_rows(values, row, live, v, G.size)
+def query_and_append(inputs, keys, values, token, head, kv_head, row, live, G: tl.constexpr):
+    """One token's queries, then its keys and values as the cache now has them in `row`, where that is `live`."""
+    angles, q = load_angles(inputs.rotations, token, G), load_heads(inputs.q, token, head, True, G)
+    stored = ()
+    if inputs.k.data is not None:
+        k, v = load_heads(inputs.k, token, kv_head, True, G), load_heads(inputs.v, token, kv_head, False, G)
+        stored = (
+            store_rows(keys, row, live, transform(inputs.k, k, angles, G), G.size),
+            store_rows(values, row, live, transform(inputs.v, v, angles, G), G.size),
+        )
+    return transform(inputs.q, q, angles, G), stored
 
 
 @triton.jit
-def prepare(
-    inputs, keys, values, queries, G: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PTX: tl.constexpr
-):
-    """A program appends one token, and writes its part of queries [T, heads, size]."""
-    token, head, column = tl.program_id(0), tl.arange(0, HEADS)[:, None], tl.arange(0, G.padded)[None, :]
+def prepare(inputs, keys, values, queries, G: tl.constexpr, ROWS: tl.constexpr, KV_ROWS: tl.constexpr, PTX: tl.constexpr):
+    """A program appends one token, and writes its part of queries [T, heads, size]. Spare rows repeat the last head."""
+    token, column = tl.program_id(0), tl.arange(0, G.padded)[None, :]
+    head, kv_head = tl.minimum(tl.arange(0, ROWS), G.heads - 1), tl.minimum(tl.arange(0, KV_ROWS), G.kv_heads - 1)
+    head, kv_head = head[:, None], kv_head[:, None]
+    row = cache_row(inputs, tl.load(inputs.owners + token), tl.load(inputs.positions + token), kv_head, G)
     await_inputs(PTX)
-    q = load_heads(inputs.q, token, head, head < G.heads, inputs.rotations, G)
-    tl.store(queries + (token.to(tl.int64) * G.heads + head) * G.size + column, q, (head < G.heads) & (column < G.size))
-    if inputs.k.data is not None:
-        kv_head = tl.arange(0, KV_HEADS)[:, None]
-        row = cache_row(inputs, tl.load(inputs.owners + token), tl.load(inputs.positions + token), kv_head, G)
-        append(inputs, keys, values, token, kv_head, row, kv_head < G.kv_heads, G)
+    q, _ = query_and_append(inputs, keys, values, token, head, kv_head, row, kv_head >= 0, G)
+    tl.store(queries + (token.to(tl.int64) * G.heads + head) * G.size + column, q, column < G.size)
 
 
 @triton.jit

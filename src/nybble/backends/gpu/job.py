@@ -7,13 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble.backends import records
-from nybble.backends.gpu.decode import prefetch_units
-from nybble.backends.gpu.target import ceil_div
 from nybble.backends.gpu.weights import as_argument
 from nybble.backends.records import Activation, Norm, Projection, Routing
 
 CLAMP, CLAMPED_SLOPE = tl.constexpr(records.CLAMP), tl.constexpr(records.CLAMPED_SLOPE)
-PREFETCH_BYTES = 8 << 20  # what memory delivers between one kernel's last load and the next one's first
 
 
 class Job(NamedTuple):
@@ -86,20 +83,6 @@ def part_arguments(job: Job, programs: list[int]) -> tuple[Part, ...]:
         parts.append(Part(factors, projections[0].matrix.rows, column, program, count))
         column, program = column + projections[0].matrix.rows, program + count
     return tuple(parts)
-
-
-def rows_to_prefetch(job: Job, programs: int) -> int:
-    """For each program, while the last kernel still runs."""
-    row_bytes = sum(projection.matrix.nbytes for projection in job.projections) // job.out.shape[1]
-    return 0 if job.routing else ceil_div(PREFETCH_BYTES, row_bytes * programs)
-
-
-@triton.jit
-def prefetch_rows(part, first, count, units, ACTIVATION: tl.constexpr, PTX: tl.constexpr):
-    count = tl.minimum(count, part.rows - first) * units
-    prefetch_units(part.factors[0].w, first.to(tl.int64) * units, count, PTX)
-    if ACTIVATION is not None:
-        prefetch_units(part.factors[1].w, first.to(tl.int64) * units, count, PTX)
 
 
 @triton.jit

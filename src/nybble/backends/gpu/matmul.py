@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu import decode, experts
-from nybble.backends.gpu.job import Job, finish, io_argument, owns, part_arguments, prefetch_rows, rows_to_prefetch
+from nybble.backends.gpu.job import Job, finish, io_argument, owns, part_arguments
 from nybble.backends.gpu.norm import CHUNK, normalize
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.vendor import await_inputs
@@ -27,6 +27,7 @@ class Tiling:
     stages: int  # tiles of activations in shared memory
     split: bool  # whether several programs share the columns of a tile
     operands: str  # Triton's name for how float32 operands are multiplied
+    piped: bool = False
 
 
 class Splits(NamedTuple):
@@ -45,13 +46,13 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
     tokens = min(
         max(power_of_two(expected), 16), (128 if target.shared_memory > 128 << 10 else 64) * 2 // dtype.itemsize
     )
-    warps = 4 if tokens <= 32 else 8
+    warps = 4 if tokens <= 64 else 8
     unit_bytes = max(sum(layout_of(p.matrix.format).low_bytes for p in part) for part in job.parts)
-    chunks = 2 if tokens <= 32 and unit_bytes <= 16 and matrix.columns % (2 * CHUNK) == 0 else 1
+    chunks = 1
     stages = min(3, target.shared_memory // (2 * tokens * chunks * CHUNK * dtype.itemsize))
 
     tiles = ceil_div(job.out.shape[1], 16 * warps) * max(ceil_div(len(job.out), tokens), min(groups, len(job.out)))
-    resident = target.processors * (16 // warps if tokens * factors <= 64 else 1)
+    resident = target.processors * (4 if tokens <= 32 else 2 if tokens * factors <= 128 else 1)
     steps = ceil_div(matrix.columns, chunks * CHUNK)
     splits = 1 if deterministic else max(1, min(resident // tiles, steps // 2, 8))
     return Tiling(tokens, warps, chunks, max(stages, 1), splits > 1, operands), ceil_div(steps, ceil_div(steps, splits))
@@ -68,7 +69,7 @@ def _load_step(part, first_row, rows, step, units, WARPS: tl.constexpr, CHUNKS: 
 
 @triton.jit
 def _accumulate(total, w, units, x, TILES: tl.constexpr, PTX: tl.constexpr):
-    values = decode.stack(decode.weights(w, units, x.dtype == tl.float32, PTX)).to(x.dtype)
+    values = decode.stack(decode.weights(w, units, x.dtype, PTX))
     values = tl.reshape(values, (4, TILES.warps, 8, 2, TILES.chunks, 16, 2))
     values = tl.reshape(tl.permute(values, 1, 3, 2, 4, 5, 0, 6), (16 * TILES.warps, 128 * TILES.chunks))
     return tl.dot(values, x, total, input_precision=TILES.operands)
@@ -97,7 +98,7 @@ def _meet(totals, splits, ROWS: tl.constexpr, TOKENS: tl.constexpr):
 
 @triton.jit
 def _multiply_part(
-    part, io, schedule, splits, units, ahead, ACTIVATION: tl.constexpr, TILES: tl.constexpr, PTX: tl.constexpr
+    part, io, schedule, splits, units, ACTIVATION: tl.constexpr, TILES: tl.constexpr, PTX: tl.constexpr
 ):
     ROWS: tl.constexpr = 16 * TILES.warps
     STEP: tl.constexpr = 128 * TILES.chunks
@@ -120,8 +121,6 @@ def _multiply_part(
         first_row, rows_left = expert * part.rows + program * ROWS, rows - program * ROWS
         current = _load_step(part, first_row, rows_left, begin, units, TILES.warps, TILES.chunks)
         if schedule is None:
-            turn = (tl.program_id(1) * tl.num_programs(2) + tl.program_id(2)) * part.programs + program
-            prefetch_rows(part, turn * ahead, ahead, units, ACTIVATION, PTX)
             await_inputs(PTX)
         x = io.x + (output // io.visits).to(tl.int64) * io.x_stride + tl.arange(0, STEP)[:, None]
         total, up = tl.full((ROWS, TILES.tokens), 0, tl.float32), tl.full((ROWS, TILES.tokens), 0, tl.float32)
@@ -129,6 +128,12 @@ def _multiply_part(
             wanted = tl.where(step + 1 < end, rows_left, 0)
             following = _load_step(part, first_row, wanted, step + 1, units, TILES.warps, TILES.chunks)
             x_tile = tl.load(x + step * STEP)
+            if TILES.piped:
+                now = _load_step(part, first_row, rows_left, step, units, TILES.warps, TILES.chunks)
+                if ACTIVATION is None:
+                    current = ((now[0][0], now[0][1], current[0][2], current[0][3]),)
+                else:
+                    current = ((now[0][0], now[0][1], current[0][2], current[0][3]), (now[1][0], now[1][1], current[1][2], current[1][3]))
             total = _accumulate(total, part.factors[0].w, current[0], x_tile, TILES, PTX)
             if ACTIVATION is not None:
                 up = _accumulate(up, part.factors[1].w, current[1], x_tile, TILES, PTX)
@@ -146,15 +151,15 @@ def _multiply_part(
             tl.store(io.out + output.to(tl.int64) * io.out_stride + column, y, live)
 
 
-@triton.jit(do_not_specialize=["ahead"])
+@triton.jit
 def _matmul(
-    parts, io, schedule, splits, units, ahead,
+    parts, io, schedule, splits, units,
     PARTS: tl.constexpr, ACTIVATION: tl.constexpr, TILES: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of rows of all parts, tiles of tokens, splits)."""
     for i in tl.static_range(PARTS):
         if owns(parts[i]):
-            _multiply_part(parts[i], io, schedule, splits, units, ahead, ACTIVATION, TILES, PTX)
+            _multiply_part(parts[i], io, schedule, splits, units, ACTIVATION, TILES, PTX)
 
 
 def run(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> None:
@@ -175,6 +180,6 @@ def run(job: Job, target: Target, dtype: torch.dtype, operands: str, determinist
     x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, counters=meeting and meeting.arrivals)
     parts, io = part_arguments(job, programs), io_argument(job._replace(x=x, norm=None))
     target.launch(
-        _matmul, grid, parts, io, schedule, meeting, units_of(matrix), rows_to_prefetch(job, grid[0] * grid[1] * splits),
+        _matmul, grid, parts, io, schedule, meeting, units_of(matrix),
         len(parts), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

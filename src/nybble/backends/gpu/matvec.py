@@ -1,7 +1,8 @@
 """A few tokens: one launch from the residual stream to the residual stream, at the speed of memory.
 
-A persistent program covers whole rows. Each thread keeps one unit's activations in registers, and has the next
-rows' weights in flight while it multiplies the current ones.
+A persistent program covers whole rows. Each thread keeps the activations of a few units in registers, and has the
+next rows' weights in flight while it multiplies the current ones. Tiles are [lanes, rows, depth, tokens]: a thread holds
+`depth` units of a row, which lie `lanes` apart.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu import decode
-from nybble.backends.gpu.job import Job, finish, io_argument, owns, part_arguments, prefetch_rows, rows_to_prefetch
+from nybble.backends.gpu.job import Job, finish, io_argument, owns, part_arguments
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.vendor import await_inputs, dot4
 from nybble.backends.gpu.weights import layout_of, units_of
@@ -24,42 +25,47 @@ ROUNDER = tl.constexpr(12582912.0)
 class Tiling:
     columns: int
     int8: bool  # whether activations are quantised
-    tokens: int  # that share one pass over the weights
+    lanes: int
     rows: int  # in each turn of a program's loop
-    lanes: int  # units in a row, rounded up to a power of two
+    depth: int
+    tokens: int  # that share one pass over the weights
     warps: int
     per_processor: int  # programs
 
 
-def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
+def tiling(job: Job, target: Target, quantize_activations: bool, threads=256, depth=4, load=64, per=512) -> Tiling:
     matrix = job.projections[0].matrix
     int8 = quantize_activations and all(layout_of(p.matrix.format).kind != "float" for p in job.projections)
-    lanes = max(8, power_of_two(units_of(matrix)))
     tokens = min(power_of_two(len(job.out)), MOST_TOKENS) if int8 and not job.routing else 1
-    threads = min(max(lanes, 256), 512)
-    # About 64 bytes a thread in flight cover the latency of memory.
-    unit_bytes = max(sum(layout_of(p.matrix.format).low_bytes for p in part) for part in job.parts)
-    rows = max(1, min(4, power_of_two(64 // unit_bytes)) * threads // lanes)
-    return Tiling(matrix.columns, int8, tokens, rows, lanes, threads // target.warp, 512 // threads)
+    units = max(8, power_of_two(units_of(matrix)))
+    depth = max(min(depth // tokens if int8 else 1, units // 8), units // 512, 1)
+    lanes = units // depth
+    threads = max(lanes, threads)
+    unit_bytes = max(sum(max(layout_of(p.matrix.format).low_bytes, 16) for p in part) for part in job.parts)
+    rows = power_of_two(load // (unit_bytes * depth)) * threads // lanes
+    return Tiling(matrix.columns, int8, lanes, rows, depth, tokens, threads // target.warp, max(per // threads, 1))
 
 
 @triton.jit
-def _activations(io, token, COLUMNS: tl.constexpr, LANES: tl.constexpr, INT8: tl.constexpr):
-    """Words of 4 int8 codes, or 32 floats, and their scale. Each is [LANES, 1, tokens]."""
-    token = token[None, :, :, None]
-    column = tl.arange(0, LANES)[:, None, None, None] * 32 + tl.arange(0, 32)
-    live = (token < io.outputs) & (column < COLUMNS)
+def _activations(io, unit, token, T: tl.constexpr, PTX: tl.constexpr):
+    """Words of 4 int8 codes, or 32 floats, and their scale. Each is [lanes, 1, depth, tokens]."""
+    token, column = tl.expand_dims(token, 4), tl.expand_dims(unit, 4) * 32 + tl.arange(0, 32)
+    if io.norm is not None:
+        weight = tl.load(io.norm + column, column < T.columns, 0.0)
+    await_inputs(PTX)
+    live = (token < io.outputs) & (column < T.columns)
     values = tl.load(io.x + token // io.visits * io.x_stride + column, live, 0.0).to(tl.float32)
     scale = tl.full(values.shape[:-1], 1.0, tl.float32)
     if io.norm is not None:
-        scale *= tl.rsqrt(tl.sum(tl.sum(values * values, 3), 0, keep_dims=True) / COLUMNS + io.eps)
-        values *= tl.load(io.norm + column, column < COLUMNS, 0.0)
-    if INT8:
+        squares = tl.sum(tl.sum(tl.sum(values * values, 2, keep_dims=True), 4), 0, keep_dims=True)
+        scale *= tl.rsqrt(squares / T.columns + io.eps)
+        values *= weight
+    if T.int8:
         # Compared as integers, so that a NaN is the largest.
-        largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 3).to(tl.float32, bitcast=True)
-        rounded = values * tl.fdiv(127.0, tl.maximum(largest, 1e-30))[:, :, :, None] + ROUNDER
+        largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 4).to(tl.float32, bitcast=True)
+        rounded = values * tl.expand_dims(tl.fdiv(127.0, tl.maximum(largest, 1e-30)), 4) + ROUNDER
         codes = tl.reshape(rounded.to(tl.int32, bitcast=True) & 255, values.shape[:-1] + [8, 4])
-        parts = decode.unstack(tl.sum(codes << tl.arange(0, 4) * 8, 4), 8)
+        parts = decode.unstack(tl.sum(codes << tl.arange(0, 4) * 8, 5), 8)
         scale *= largest * (1 / 127)
     else:
         parts = decode.unstack(values, 32)
@@ -68,11 +74,11 @@ def _activations(io, token, COLUMNS: tl.constexpr, LANES: tl.constexpr, INT8: tl
 
 @triton.jit
 def _products(w, units, x, x_scale, PTX: tl.constexpr):
-    """Each unit's dot product with its activations: [lanes, rows, tokens]."""
+    """Each thread's part of the dot products: [lanes, rows, 1, tokens]."""
     L: tl.constexpr = w.layout
     total = 0.0
     if len(x) == 32:
-        values = decode.weights(w, units, True, PTX)
+        values = decode.weights(w, units, tl.float32, PTX)
         for i in tl.static_range(32):
             total += values[i] * x[i]
     else:
@@ -89,69 +95,71 @@ def _products(w, units, x, x_scale, PTX: tl.constexpr):
             total += decode.scale_of(w, units, group) * centred
             if L.block_bytes == 4:
                 total += decode.offset_of(w, units, group) * x_sum.to(tl.float32)
-    return total * x_scale
+    return tl.sum(total * x_scale, 2, keep_dims=True)
 
 
 @triton.jit
-def _load_rows(part, first_row, first, rows, UNITS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr):
-    lane, row = tl.arange(0, LANES)[:, None, None], tl.arange(0, ROWS)[None, :, None]
-    return [decode.load_units(f.w, first_row + first, row, lane, UNITS, row < rows - first) for f in part.factors]
+def _load_rows(part, first, count, unit, T: tl.constexpr):
+    row = tl.arange(0, T.rows)[None, :, None, None]
+    return [decode.load_units(f.w, first, row, unit, (T.columns + 31) // 32, row < count) for f in part.factors]
 
 
 @triton.jit
-def _multiply_part(part, io, ahead, ACTIVATION: tl.constexpr, TILES: tl.constexpr, PTX: tl.constexpr):
-    UNITS: tl.constexpr = (TILES.columns + 31) // 32
-    program, step = tl.program_id(0) - part.first_program, part.programs * TILES.rows
-    token = tl.program_id(1) * TILES.tokens + tl.arange(0, TILES.tokens)[None, :]
-    expert, rows = tl.zeros((), tl.int64), part.rows
+def _multiply_part(part, io, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr):
+    lane = tl.arange(0, T.lanes)[:, None, None, None]
+    unit = lane + tl.arange(0, T.depth)[None, None, :, None] * T.lanes
+    token = tl.program_id(1) * T.tokens + tl.arange(0, T.tokens)[None, None, None, :]
+    begin, step = (tl.program_id(0) - part.first_program) * T.rows, part.programs * T.rows
+    expert, readable = tl.zeros((), tl.int64), part.rows
     if io.ids is not None:
         await_inputs(PTX)
         chosen = tl.load(io.ids + tl.program_id(1))
         known = (chosen >= 0) & (chosen < io.experts)
-        expert, rows = tl.where(known, chosen, 0).to(tl.int64), tl.where(known, rows, 0)
-    units = _load_rows(part, expert * part.rows, program * TILES.rows, rows, UNITS, TILES.rows, TILES.lanes)
-    if io.ids is None:
-        prefetch_rows(part, step + program * ahead, ahead, UNITS, ACTIVATION, PTX)
-        await_inputs(PTX)
-    x, x_scale = _activations(io, token, TILES.columns, TILES.lanes, TILES.int8)
+        expert, readable = tl.where(known, chosen, 0).to(tl.int64), tl.where(known, part.rows, 0)
+    base = expert * part.rows
+    units = _load_rows(part, base + begin, readable - begin, unit, T)
+    x, x_scale = _activations(io, unit, token, T, PTX)
 
-    for first in tl.range(program * TILES.rows, part.rows, step, num_stages=1):
-        following = _load_rows(part, expert * part.rows, first + step, rows, UNITS, TILES.rows, TILES.lanes)
-        row = first + tl.arange(0, TILES.rows)[:, None]
-        column, live = part.first_column + row, (token < io.outputs) & (row < part.rows)
+    for first in tl.range(begin + step, part.rows + step, step, num_stages=1):
+        following = _load_rows(part, base + first, readable - first, unit, T)
+        # Lane i finishes token i. Shaped and clamped like the weights, the results need not move between threads.
+        row, output = first - step + tl.arange(0, T.rows)[None, :, None, None], tl.program_id(1) * T.tokens + lane
+        live = (lane < T.tokens) & (output < io.outputs) & (row < part.rows)
+        row = tl.broadcast_to(tl.minimum(row, part.rows - 1), live.shape)
         if io.residual is not None:
-            before = tl.load(io.residual + token * io.residual_stride + column, live)
+            before = tl.load(io.residual + output * io.residual_stride + part.first_column + row, live)
         products = _products(part.factors[0].w, units[0], x, x_scale, PTX)
         if ACTIVATION is None:
-            totals = (tl.sum(products, 0),)
+            totals = (tl.sum(products, 0, keep_dims=True),)
         else:  # joined, the two sums share their barriers
-            totals = tl.split(tl.sum(tl.join(products, _products(part.factors[1].w, units[1], x, x_scale, PTX)), 0))
-        y = finish(totals, part, expert, row, row < rows, ACTIVATION)
+            products = tl.join(products, _products(part.factors[1].w, units[1], x, x_scale, PTX))
+            totals = tl.split(tl.sum(products, 0, keep_dims=True))
+        if T.tokens > 1:
+            totals = [tl.sum(tl.where(token == output, total, 0.0), 3, keep_dims=True) for total in totals]
+        y = finish(totals, part, expert, row, live & (row < readable), ACTIVATION)
         if io.residual is not None:
             y += before
-        tl.store(io.out + token * io.out_stride + column, y, live)
+        tl.store(io.out + output * io.out_stride + part.first_column + row, y, live)
         units = following
 
 
-@triton.jit(do_not_specialize=["ahead"])
-def _matvec(parts, io, ahead, PARTS: tl.constexpr, ACTIVATION: tl.constexpr, TILES: tl.constexpr, PTX: tl.constexpr):
+@triton.jit
+def _matvec(parts, io, PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr):
     """The grid is (the programs of all parts, groups of tokens)."""
     for i in tl.static_range(PARTS):
         if owns(parts[i]):
-            _multiply_part(parts[i], io, ahead, ACTIVATION, TILES, PTX)
+            _multiply_part(parts[i], io, ACTIVATION, T, PTX)
 
 
 def run(job: Job, target: Target, quantize_activations: bool) -> None:
     tiles = tiling(job, target, quantize_activations)
     # Programs are shared out by bytes, so that all parts end together.
     sizes = [sum(p.matrix.nbytes for p in part) for part in job.parts]
-    total = max(sum(sizes), 1)
-    wanted = max(1, tiles.per_processor * target.processors // ceil_div(len(job.out), tiles.tokens))
+    groups = ceil_div(len(job.out), tiles.tokens)
+    wanted = max(1, tiles.per_processor * target.processors // groups)
     programs = [
-        min(max(1, wanted * size // total), ceil_div(part[0].matrix.rows, tiles.rows))
+        min(max(1, wanted * size // sum(sizes)), ceil_div(part[0].matrix.rows, tiles.rows))
         for size, part in zip(sizes, job.parts, strict=True)
     ]
-    ahead = rows_to_prefetch(job, sum(programs))
-    grid = (sum(programs), ceil_div(len(job.out), tiles.tokens))
     parts, io = part_arguments(job, programs), io_argument(job)
-    target.launch(_matvec, grid, parts, io, ahead, len(parts), job.activation, tiles, num_warps=tiles.warps)
+    target.launch(_matvec, (sum(programs), groups), parts, io, len(parts), job.activation, tiles, num_warps=tiles.warps)

@@ -19,10 +19,12 @@ def _normalize(
 ):  # fmt: skip
     """The grid is (rows, blocks of columns). With a norm, one block covers the row."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if norm is not None:
+        weight = tl.load(norm + column, column < columns, 0.0)
     await_inputs(PTX)
     y = tl.load(x + row * x_stride + column, column < columns, 0.0).to(tl.float32)
     if norm is not None:
-        y *= tl.load(norm + column, column < columns, 0.0) * tl.rsqrt(tl.sum(y * y) / columns + eps)
+        y *= weight * tl.rsqrt(tl.sum(y * y) / columns + eps)
     if residual is not None:
         y += tl.load(residual + row * residual_stride + column, column < columns)
     y = y.to(out.dtype.element_ty)

@@ -11,25 +11,36 @@ from torch import Tensor
 _ONE_CAPTURE = threading.Lock()
 
 
-def recorded(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """The first call runs the step, which compiles its kernels, and then captures it as a graph."""
-    graph, results = torch.cuda.CUDAGraph(), list[Tensor]()
+class Recorder:
+    """Captures steps as graphs. They never run at once, so they share their working memory."""
 
-    def replay() -> Tensor:
-        if results:
-            graph.replay()
-            return results[0]
-        first = step()
-        with _ONE_CAPTURE, torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
-            graph.capture_begin(capture_error_mode="thread_local")
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only as long as one of its graphs
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph, captured = torch.cuda.CUDAGraph(), None
+
+        def replay() -> Tensor:
+            nonlocal captured
+            if captured is not None:
+                graph.replay()
+                return captured
+            result = step()  # also compiles the kernels, which cannot happen during a capture
+            captured = self._capture(graph, step)
+            return result
+
+        return replay
+
+    def _capture(self, graph: torch.cuda.CUDAGraph, step: Callable[[], Tensor]) -> Tensor:
+        with _ONE_CAPTURE, torch.cuda.stream(self._stream):
+            graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
             try:
-                captured = step()
+                result = step()
             finally:
                 graph.capture_end()
-        results.append(captured)
-        return first
-
-    return replay
+        self._first = self._first or graph
+        return result
 
 
 def upload(values: npt.NDArray[Any], into: Tensor) -> None:

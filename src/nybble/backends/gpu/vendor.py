@@ -32,6 +32,35 @@ def pick_bytes(low, high, nibbles, PTX: tl.constexpr):
     return picked
 
 
+# Pairs of 16-bit floats in a word, from sm_80 on. Their twin is the same arithmetic in float32.
+
+
+@triton.jit
+def twice(x, DTYPE: tl.constexpr):
+    CONVERT: tl.constexpr = "cvt.rn.f16x2.f32 $0, $1, $1;" if DTYPE == tl.float16 else "cvt.rn.bf16x2.f32 $0, $1, $1;"
+    return tl.inline_asm_elementwise(CONVERT, "=r,r", [x], tl.int32, True, 1)
+
+
+@triton.jit
+def fma2(a, b, c, DTYPE: tl.constexpr):
+    FMA: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if DTYPE == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(FMA, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
+
+
+@triton.jit
+def halves(pair, DTYPE: tl.constexpr):
+    bits = tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.int16, tl.int16), True, 1)
+    return bits[0].to(DTYPE, bitcast=True), bits[1].to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def opaque(tile, PTX: tl.constexpr):
+    """The same 16-bit tile. Triton takes a joined operand for 8-bit data, and loads it slowly, if it can see the join."""
+    if PTX:
+        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, False, 2)
+    return tile
+
+
 @triton.jit
 def prefetch(pointer, size, PTX: tl.constexpr):
     """Has one thread start moving the aligned part of `size` bytes into the L2 cache. The portable twin does nothing."""
@@ -49,4 +78,5 @@ def await_inputs(PTX: tl.constexpr):
     """A kernel starts while the last one still runs. This waits for that one to end, and lets the next one start."""
     if PTX >= 90:
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        if PTX == 90:
+            tl.extra.cuda.gdc_launch_dependents()

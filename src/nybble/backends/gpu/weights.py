@@ -54,7 +54,7 @@ def as_argument(format: Format, streams: tuple[Tensor, ...]) -> Streams:
 def _constants(format: Format, device: torch.device) -> tuple[tuple[int, ...], Tensor | None, Any]:
     layout = layout_of(format)
     grid = reorder(format, NIBBLE_WISE).grid if layout.kind == "grid" else None
-    words = None if grid is None else torch.tensor(grid.view(np.int32), device=device)
+    words = None if grid is None else torch.tensor(grid.astype(np.int32 if layout.low_bytes == 4 else np.int16), device=device)
     return layout.stream_bytes, words, Constant(layout)
 
 
@@ -112,7 +112,7 @@ def _expand(
         await_inputs(PTX)
         source = tl.load(ids + first).to(tl.int64)
     live = (first + row < count) & (source >= 0) & (source < rows)
-    values = stack(weights(w, load_units(w, source, row, unit, units, live), True, PTX))
+    values = stack(weights(w, load_units(w, source, row, unit, units, live), tl.float32, PTX))
     values = tl.reshape(tl.permute((values * scale).to(out.dtype.element_ty), 1, 0, 2), (ROWS, LANES * 32))
     if ids is None:
         await_inputs(PTX)
