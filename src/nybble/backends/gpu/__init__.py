@@ -189,7 +189,11 @@ class GpuBackend(Backend):
 
     def _passed_on(self, tokens: int) -> torch.dtype:
         """The type of an activation that only the next `linear` reads."""
-        return self.target.narrow if self._narrows and (self.deterministic or tokens > matvec.MOST_TOKENS) else torch.float32
+        return (
+            self.target.narrow
+            if self._narrows and (self.deterministic or tokens > matvec.MOST_TOKENS)
+            else torch.float32
+        )
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -24,7 +24,7 @@ from nybble.backends.records import PAGE, Attention, Batch, KVCache
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a tile with no visible key gives no NaN
-PREFETCHED = tl.constexpr(3)  # tiles of keys that the L2 cache is asked for ahead of their use
+LEAST_KEYS = tl.constexpr(256)  # for a program, when they are split: fewer would not repay the merge
 _OPERANDS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -34,11 +34,10 @@ class Tiling:
     rows: int
     used_rows: int  # a power of two; no tile has more live rows
     keys: int  # in each turn of the loop
-    least_keys: int  # for a program, when they are split: fewer would not repay the merge. 0 for no splits
+    split: bool  # whether several programs may share the keys of a tile
     skip_masks: bool  # where every row sees every key
     warps: int
     stages: int
-    pre: int = 3
 
 
 class Outputs(NamedTuple):
@@ -55,36 +54,44 @@ def tiling(target: Target, g: Geometry, batch: Batch, itemsize: int, determinist
     """The tiles, how many there are for each KV head, and how many programs may share the keys of each."""
     single, most_rows = batch.longest == 1 and not deterministic, power_of_two(batch.longest * g.group)
     # Queries and a tile each of keys and values fit in shared memory, and a thread has at most 128 sums.
-    room = min(target.shared_memory // (4 * g.padded * itemsize), 16384 // g.padded)
-    room = max(power_of_two(room + 1) // 2, 16) if itemsize == 2 else 16  # float32 dots are unrolled in full
-    rows = max(most_rows if single else min(64 if deterministic else most_rows, room, 64), 16)
-    keys = min(PAGE, room)
-    # The page table takes half of the stages, so five keep two tiles in flight.
-    stages = 5 if (rows + 6 * keys) * g.padded * itemsize < target.shared_memory else 1
+    room = min(target.shared_memory // (4 * g.padded * itemsize), 16384 // g.padded, PAGE)
+    keys = max(power_of_two(room + 1) // 2, 16) if itemsize == 2 else 16  # float32 dots are unrolled in full
+    rows = max(most_rows if single else keys if deterministic else min(most_rows, keys), 16)
     tokens, sequences = len(batch.positions), len(batch.starts) - 1
     tiles = tokens if single else tokens * g.group // rows + sequences
-    splits = min(target.processors // (tiles * g.kv_heads), ceil_div(batch.pages.shape[1] * PAGE, 256))
-    splits = 1 if deterministic else max(splits, 1)
-    warps = 8 if rows * g.padded > 8192 or (single and tiles * g.kv_heads <= target.processors) else 4
-    skip_masks = rows >= 64 and not deterministic
-    return (
-        Tiling(single, rows, min(rows, most_rows), keys, 256 * (splits > 1), skip_masks, warps, stages),
-        tiles,
-        splits,
+    programs, packed = tiles * g.kv_heads, g.hadamard > 1
+
+    # Floats stream through shared memory, where the page table takes half of the stages, so five keep two tiles in
+    # flight. Packed rows pass through registers, and three programs on a processor hide their latency instead.
+    deep = not packed and (rows + 6 * keys) * g.padded * itemsize < target.shared_memory
+    stages = 1 if not deep else 3 if single and programs > 3 * target.processors else 5
+    splits = min(
+        (3 if packed else 1) * target.processors // programs, ceil_div(batch.pages.shape[1] * PAGE, LEAST_KEYS.value)
     )
+    splits = 1 if deterministic else max(splits, 1)
+    warps = 8 if rows * g.padded > 8192 or (single and not packed and programs <= target.processors) else 4
+    skip_masks = rows >= 64 and not deterministic
+    return Tiling(single, rows, min(rows, most_rows), keys, splits > 1, skip_masks, warps, stages), tiles, splits
 
 
 @triton.jit
 def _no_keys(ROWS: tl.constexpr, G: tl.constexpr):
     """The state of a softmax: each row's weighted sum of values, its largest score, and its total weight."""
-    return tl.full((ROWS, G.padded), 0, tl.float32), tl.full((ROWS,), NO_SCORE, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    return (
+        tl.full((ROWS, G.padded), 0, tl.float32),
+        tl.full((ROWS,), NO_SCORE, tl.float32),
+        tl.full((ROWS,), 0, tl.float32),
+    )
 
 
 @triton.jit
 def _repeated(x, ROWS: tl.constexpr):
     """The matrix units take at least 16 rows. Around them, only the rows in use are worked on."""
     COPIES: tl.constexpr = ROWS // x.shape[0]
-    return tl.reshape(tl.broadcast_to(tl.reshape(x, (1, x.numel)), (COPIES, x.numel)), (ROWS, x.shape[-1]) if len(x.shape) > 1 else (ROWS,))
+    return tl.reshape(
+        tl.broadcast_to(tl.reshape(x, (1, x.numel)), (COPIES, x.numel)),
+        (ROWS, x.shape[-1]) if len(x.shape) > 1 else (ROWS,),
+    )
 
 
 @triton.jit
@@ -187,17 +194,11 @@ def _merge(state, outputs, first_token, first_row, count, splits, G: tl.constexp
 
 
 @triton.jit
-def _begin_single(
-    inputs, keys, values, sequence, position, begin, end, scale, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr
-):
+def _begin_single(inputs, keys, values, sequence, position, scale, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr):
     """The queries, and the state to start from. The first split appends the new key, and counts it from registers."""
     index, kv_head, appends = tl.arange(0, T.used_rows)[:, None], tl.program_id(1), tl.program_id(2) == 0
     row = cache_row(inputs, sequence, position, kv_head + 0 * index, G)
-    for start in tl.range(begin, tl.minimum(end, begin + T.pre * T.keys), T.keys, num_stages=1):
-        first = cache_row(inputs, sequence, start, kv_head, G)
-        paged.prefetch_rows(keys, first, tl.minimum(end - start, T.keys), G.size, PTX)
-        paged.prefetch_rows(values, first, tl.minimum(end - start, T.keys), G.size, PTX)
-    await_inputs(PTX)
+    await_inputs(PTX, False)
     head, live = kv_head * G.group + tl.minimum(index, G.group - 1), (index == 0) & appends
     q, new = heads.query_and_append(inputs, keys, values, tl.program_id(0), head, kv_head + 0 * index, row, live, G)
     sums, largest, total = _no_keys(T.used_rows, G)
@@ -222,17 +223,17 @@ def _attend(
     begin = 0 if window is None else tl.maximum(first_position - window + 1, 0) // T.keys * T.keys
     end = start_position + (first_row + count - 1) // G.group + (0 if APPENDS else 1)
     splits = 1
-    if T.least_keys:
-        share = tl.cdiv(tl.maximum(tl.cdiv(end - begin, tl.num_programs(2)), T.least_keys), T.keys) * T.keys
+    if T.split:
+        share = tl.cdiv(tl.maximum(tl.cdiv(end - begin, tl.num_programs(2)), LEAST_KEYS), T.keys) * T.keys
         splits = tl.maximum(tl.cdiv(end - begin, share), 1)
         begin += split * share
         end = tl.minimum(end, begin + share)
 
     if (count > 0) & (split < splits):
         if T.single:
-            q, state = _begin_single(inputs, keys, values, sequence, start_position, begin, end, scale, G, T, PTX)
+            q, state = _begin_single(inputs, keys, values, sequence, start_position, scale, G, T, PTX)
         else:
-            await_inputs(PTX)
+            await_inputs(PTX, False)
             token, column = (first_token + (first_row + index) // G.group).to(tl.int64), tl.arange(0, G.padded)[None, :]
             head = token * G.heads + kv_head * G.group + (first_row + index) % G.group
             q = tl.load(queries + head[:, None] * G.size + column, (index < count)[:, None] & (column < G.size), 0.0)
@@ -246,10 +247,14 @@ def _attend(
             )
             begin = middle
         state = _sweep(state, q, position, inputs, keys, values, sequence, begin, end, scale, window, True, G, T, PTX)
-        state = (_first_rows(state[0], T.used_rows), _first_rows(state[1], T.used_rows), _first_rows(state[2], T.used_rows))
+        state = (
+            _first_rows(state[0], T.used_rows),
+            _first_rows(state[1], T.used_rows),
+            _first_rows(state[2], T.used_rows),
+        )
         if splits == 1:
             _emit(state, outputs, first_token, first_row, count, G)
-        elif T.least_keys:
+        elif T.split:
             _merge(state, outputs, first_token, first_row, count, splits, G, T)
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from nybble import formats
 from nybble.backends.cache_codes import FLOAT_TYPES
 from nybble.backends.gpu import decode
-from nybble.backends.gpu.vendor import opaque, prefetch
+from nybble.backends.gpu.vendor import opaque
 from nybble.backends.gpu.weights import as_argument, empty_streams
 from nybble.backends.records import PAGE, CacheType, KVCache
 
@@ -52,14 +52,6 @@ def as_tile(rows, loaded, DTYPE: tl.constexpr, PTX: tl.constexpr):
         values = tl.permute(opaque(decode.stack(decode.weights(rows, loaded, tl.float16, PTX)), PTX), 1, 0, 2)
         tile = tl.reshape(values, (values.shape[0], values.shape[1] * 32))
     return tile.to(DTYPE)
-
-
-@triton.jit
-def prefetch_rows(rows, first, count, SIZE: tl.constexpr, PTX: tl.constexpr):
-    if rows.layout.kind == "float":
-        prefetch(rows.low + first * SIZE, count * SIZE * (rows.layout.low_bytes // 32), PTX)
-    else:
-        decode.prefetch_units(rows, first * (SIZE // 32), count * (SIZE // 32), PTX)
 
 
 @triton.jit

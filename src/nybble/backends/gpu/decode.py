@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from nybble.backends.gpu.vendor import fma2, halves, pick_bytes, prefetch, twice
+from nybble.backends.gpu.vendor import fma2, halves, pick_bytes, twice
 from nybble.formats import layout
 
 SIDE_START = tl.constexpr(layout.SIDE_START)
@@ -97,19 +97,6 @@ def load_units(w, first, row, unit, units, live):
         _load_words(w.side, first * units, row * units, unit, live, L.side_bytes),
         _load_words(w.block, first * blocks, row * blocks, unit // L.block_units, live, L.block_bytes),
     )
-
-
-@triton.jit
-def prefetch_units(w, first, count, PTX: tl.constexpr):
-    """Asks the L2 cache for `count` units from the flat index `first`."""
-    L: tl.constexpr = w.layout
-    prefetch(w.low + first * (L.low_bytes // 4), count * L.low_bytes, PTX)
-    if L.high_bytes:
-        prefetch(w.high + first * ((L.high_bytes + 3) // 4), count * L.high_bytes, PTX)
-    if L.side_bytes:
-        prefetch(w.side + first, count * L.side_bytes, PTX)
-    if L.block_bytes:
-        prefetch(w.block + first // L.block_units, count // L.block_units * L.block_bytes, PTX)
 
 
 @triton.jit
@@ -254,12 +241,17 @@ def _scaled_singly(codes, scale, offset, ZERO: tl.constexpr, EXACT: tl.constexpr
 
 
 @triton.jit
-def _scaled_in_pairs(codes, scale, offset, ZERO: tl.constexpr, MIDDLE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr):
+def _scaled_in_pairs(
+    codes, scale, offset, ZERO: tl.constexpr, MIDDLE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
+):
     """Two 16-bit floats an instruction. Centring the codes first keeps the rounding of scale and offset small."""
     # Above a byte, this makes 1024 or 128 plus that byte.
     TOP: tl.constexpr = 0x64 if DTYPE == tl.float16 else 0x43
     top = codes[0] & -256 | TOP
-    one, less = (0x3C003C00 if DTYPE == tl.float16 else 0x3F803F80), ((TOP - 128 << 8) + MIDDLE) * 0x10000 + (TOP + 128 << 8) + MIDDLE
+    one, less = (
+        (0x3C003C00 if DTYPE == tl.float16 else 0x3F803F80),
+        ((TOP - 128 << 8) + MIDDLE) * 0x10000 + (TOP + 128 << 8) + MIDDLE,
+    )
     scale, offset = twice(scale, DTYPE), twice(offset + scale * (MIDDLE - ZERO), DTYPE)
     values = ()
     for i in tl.static_range(2 * len(codes)):

@@ -146,7 +146,9 @@ def query_and_append(inputs, keys, values, token, head, kv_head, row, live, G: t
 
 
 @triton.jit
-def prepare(inputs, keys, values, queries, G: tl.constexpr, ROWS: tl.constexpr, KV_ROWS: tl.constexpr, PTX: tl.constexpr):
+def prepare(
+    inputs, keys, values, queries, G: tl.constexpr, ROWS: tl.constexpr, KV_ROWS: tl.constexpr, PTX: tl.constexpr
+):
     """A program appends one token, and writes its part of queries [T, heads, size]. Spare rows repeat the last head."""
     token, column = tl.program_id(0), tl.arange(0, G.padded)[None, :]
     head, kv_head = tl.minimum(tl.arange(0, ROWS), G.heads - 1), tl.minimum(tl.arange(0, KV_ROWS), G.kv_heads - 1)

@@ -22,12 +22,11 @@ from nybble.backends.gpu.weights import layout_of, units_of
 @dataclass(frozen=True)
 class Tiling:
     tokens: int
-    warps: int  # each owns 16 rows
-    chunks: int  # of columns, in each turn of the loop
+    warps: int  # of 32 threads; each owns 16 rows
     stages: int  # tiles of activations in shared memory
+    resident: int  # threads on each processor
     split: bool  # whether several programs share the columns of a tile
     operands: str  # Triton's name for how float32 operands are multiplied
-    piped: bool = False
 
 
 class Splits(NamedTuple):
@@ -39,40 +38,37 @@ class Splits(NamedTuple):
 
 def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> tuple[Tiling, int]:
     """The tiles, and how many programs share the columns of each."""
-    matrix, factors = job.projections[0].matrix, len(job.parts[0])
+    matrix = job.projections[0].matrix
     groups = matrix.shape[0] if job.routing else 1
-    # Busy experts get more than their even share of the visits.
-    expected = ceil_div(3 * len(job.out), 2 * groups) if job.routing else len(job.out)
-    tokens = min(
-        max(power_of_two(expected), 16), (128 if target.shared_memory > 128 << 10 else 64) * 2 // dtype.itemsize
-    )
+    most = 32 if dtype == torch.float32 else 128 if target.shared_memory > 128 << 10 else 64
+    tokens = min(max(power_of_two(ceil_div(len(job.out), groups)), 16), most)
     warps = 4 if tokens <= 64 else 8
+    stages = max(1, min(3, target.shared_memory // (2 * tokens * CHUNK * dtype.itemsize)))
     unit_bytes = max(sum(layout_of(p.matrix.format).low_bytes for p in part) for part in job.parts)
-    chunks = 1
-    stages = min(3, target.shared_memory // (2 * tokens * chunks * CHUNK * dtype.itemsize))
+    # Sums and weights in flight take the registers.
+    resident = 512 if tokens <= 32 and unit_bytes <= 32 and dtype != torch.float32 else 256
 
     tiles = ceil_div(job.out.shape[1], 16 * warps) * max(ceil_div(len(job.out), tokens), min(groups, len(job.out)))
-    resident = target.processors * (4 if tokens <= 32 else 2 if tokens * factors <= 128 else 1)
-    steps = ceil_div(matrix.columns, chunks * CHUNK)
-    splits = 1 if deterministic else max(1, min(resident // tiles, steps // 2, 8))
-    return Tiling(tokens, warps, chunks, max(stages, 1), splits > 1, operands), ceil_div(steps, ceil_div(steps, splits))
+    room, steps = target.processors * (512 if tokens <= 32 else 256) // (32 * warps), ceil_div(matrix.columns, CHUNK)
+    splits = 1 if deterministic else max(1, min(room // tiles, steps // 2, 8))
+    splits = ceil_div(steps, ceil_div(steps, splits))  # none is left without a step
+    return Tiling(tokens, warps, stages, resident, splits > 1, operands), splits
 
 
 @triton.jit
-def _load_step(part, first_row, rows, step, units, WARPS: tl.constexpr, CHUNKS: tl.constexpr):
-    """[4 units, 8 rows a warp, 2, CHUNKS]: a thread gets the two rows that it holds of a matrix operand."""
-    thread_row = tl.arange(0, 8 * WARPS)[None, :, None, None]
-    row = thread_row // 8 * 16 + thread_row % 8 + tl.arange(0, 2)[None, None, :, None] * 8
-    unit = (step * CHUNKS + tl.arange(0, CHUNKS)) * 4 + tl.arange(0, 4)[:, None, None, None]
+def _load_step(part, first_row, rows, step, units, WARPS: tl.constexpr):
+    """[4 units, 8 rows a warp, 2]: a thread gets the two rows that it holds of a matrix operand."""
+    thread_row = tl.arange(0, 8 * WARPS)[None, :, None]
+    row = thread_row // 8 * 16 + thread_row % 8 + tl.arange(0, 2)[None, None, :] * 8
+    unit = step * 4 + tl.arange(0, 4)[:, None, None]
     return [decode.load_units(factor.w, first_row, row, unit, units, row < rows) for factor in part.factors]
 
 
 @triton.jit
-def _accumulate(total, w, units, x, TILES: tl.constexpr, PTX: tl.constexpr):
-    values = decode.stack(decode.weights(w, units, x.dtype, PTX))
-    values = tl.reshape(values, (4, TILES.warps, 8, 2, TILES.chunks, 16, 2))
-    values = tl.reshape(tl.permute(values, 1, 3, 2, 4, 5, 0, 6), (16 * TILES.warps, 128 * TILES.chunks))
-    return tl.dot(values, x, total, input_precision=TILES.operands)
+def _accumulate(total, w, units, x, T: tl.constexpr, PTX: tl.constexpr):
+    values = tl.reshape(decode.stack(decode.weights(w, units, x.dtype, PTX)), (4, T.warps, 8, 2, 16, 2))
+    values = tl.reshape(tl.permute(values, 1, 3, 2, 4, 0, 5), (16 * T.warps, 128))
+    return tl.dot(values, x, total, input_precision=T.operands)
 
 
 @triton.jit
@@ -97,17 +93,14 @@ def _meet(totals, splits, ROWS: tl.constexpr, TOKENS: tl.constexpr):
 
 
 @triton.jit
-def _multiply_part(
-    part, io, schedule, splits, units, ACTIVATION: tl.constexpr, TILES: tl.constexpr, PTX: tl.constexpr
-):
-    ROWS: tl.constexpr = 16 * TILES.warps
-    STEP: tl.constexpr = 128 * TILES.chunks
-    program, slot = tl.program_id(0) - part.first_program, tl.arange(0, TILES.tokens)[None, :]
-    steps = tl.cdiv(units * 32, STEP)
+def _multiply_part(part, io, schedule, splits, units, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr):
+    ROWS: tl.constexpr = 16 * T.warps
+    program, slot = tl.program_id(0) - part.first_program, tl.arange(0, T.tokens)[None, :]
+    steps = tl.cdiv(units, 4)
     share = tl.cdiv(steps, tl.num_programs(2))
     begin, end = tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, steps)
     if schedule is None:
-        expert, rows, first = tl.zeros((), tl.int64), part.rows, tl.program_id(1) * TILES.tokens
+        expert, rows, first = tl.zeros((), tl.int64), part.rows, tl.program_id(1) * T.tokens
         count = io.outputs - first
         output = first + tl.minimum(slot, count - 1)
     else:
@@ -119,29 +112,23 @@ def _multiply_part(
 
     if count > 0:
         first_row, rows_left = expert * part.rows + program * ROWS, rows - program * ROWS
-        current = _load_step(part, first_row, rows_left, begin, units, TILES.warps, TILES.chunks)
+        current = _load_step(part, first_row, rows_left, begin, units, T.warps)
         if schedule is None:
             await_inputs(PTX)
-        x = io.x + (output // io.visits).to(tl.int64) * io.x_stride + tl.arange(0, STEP)[:, None]
-        total, up = tl.full((ROWS, TILES.tokens), 0, tl.float32), tl.full((ROWS, TILES.tokens), 0, tl.float32)
+        x = io.x + (output // io.visits).to(tl.int64) * io.x_stride + tl.arange(0, 128)[:, None]
+        total, up = tl.full((ROWS, T.tokens), 0, tl.float32), tl.full((ROWS, T.tokens), 0, tl.float32)
         for step in range(begin, end):
             wanted = tl.where(step + 1 < end, rows_left, 0)
-            following = _load_step(part, first_row, wanted, step + 1, units, TILES.warps, TILES.chunks)
-            x_tile = tl.load(x + step * STEP)
-            if TILES.piped:
-                now = _load_step(part, first_row, rows_left, step, units, TILES.warps, TILES.chunks)
-                if ACTIVATION is None:
-                    current = ((now[0][0], now[0][1], current[0][2], current[0][3]),)
-                else:
-                    current = ((now[0][0], now[0][1], current[0][2], current[0][3]), (now[1][0], now[1][1], current[1][2], current[1][3]))
-            total = _accumulate(total, part.factors[0].w, current[0], x_tile, TILES, PTX)
+            following = _load_step(part, first_row, wanted, step + 1, units, T.warps)
+            x_tile = tl.load(x + step * 128)
+            total = _accumulate(total, part.factors[0].w, current[0], x_tile, T, PTX)
             if ACTIVATION is not None:
-                up = _accumulate(up, part.factors[1].w, current[1], x_tile, TILES, PTX)
+                up = _accumulate(up, part.factors[1].w, current[1], x_tile, T, PTX)
             current = following
 
         totals, last = (total,) if ACTIVATION is None else (total, up), True
-        if TILES.split:
-            totals, last = _meet(totals, splits, ROWS, TILES.tokens)
+        if T.split:
+            totals, last = _meet(totals, splits, ROWS, T.tokens)
         if last:
             row = program * ROWS + tl.arange(0, ROWS)[:, None]
             column, live = part.first_column + row, (row < part.rows) & (slot < count)
@@ -154,12 +141,12 @@ def _multiply_part(
 @triton.jit
 def _matmul(
     parts, io, schedule, splits, units,
-    PARTS: tl.constexpr, ACTIVATION: tl.constexpr, TILES: tl.constexpr, PTX: tl.constexpr,
+    PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of rows of all parts, tiles of tokens, splits)."""
     for i in tl.static_range(PARTS):
         if owns(parts[i]):
-            _multiply_part(parts[i], io, schedule, splits, units, ACTIVATION, TILES, PTX)
+            _multiply_part(parts[i], io, schedule, splits, units, ACTIVATION, T, PTX)
 
 
 def run(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> None:
@@ -175,11 +162,10 @@ def run(job: Job, target: Target, dtype: torch.dtype, operands: str, determinist
             job.x.new_empty(sums, dtype=torch.float32), torch.empty(sums[0], dtype=torch.int32, device=device)
         )
 
-    step = tiles.chunks * CHUNK
-    padded = ceil_div(matrix.columns, step) * step
+    padded = ceil_div(matrix.columns, CHUNK) * CHUNK
     x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, counters=meeting and meeting.arrivals)
     parts, io = part_arguments(job, programs), io_argument(job._replace(x=x, norm=None))
     target.launch(
         _matmul, grid, parts, io, schedule, meeting, units_of(matrix),
-        len(parts), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages,
+        len(parts), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages, resident=tiles.resident,
     )  # fmt: skip

@@ -30,20 +30,23 @@ class Tiling:
     depth: int
     tokens: int  # that share one pass over the weights
     warps: int
-    per_processor: int  # programs
+    resident: int  # threads on each processor
 
 
-def tiling(job: Job, target: Target, quantize_activations: bool, threads=256, depth=4, load=64, per=512) -> Tiling:
+def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
     matrix = job.projections[0].matrix
     int8 = quantize_activations and all(layout_of(p.matrix.format).kind != "float" for p in job.projections)
     tokens = min(power_of_two(len(job.out)), MOST_TOKENS) if int8 and not job.routing else 1
     units = max(8, power_of_two(units_of(matrix)))
-    depth = max(min(depth // tokens if int8 else 1, units // 8), units // 512, 1)
+    # A unit's activations take 10 registers as int8 and 32 as floats. Depth saves sums across threads.
+    depth = max(min(4 if int8 else 1, units // 8), units // 512)
     lanes = units // depth
-    threads = max(lanes, threads)
+    threads = max(lanes, 256)
+    # About 64 bytes a thread in flight cover the latency of memory.
     unit_bytes = max(sum(max(layout_of(p.matrix.format).low_bytes, 16) for p in part) for part in job.parts)
-    rows = power_of_two(load // (unit_bytes * depth)) * threads // lanes
-    return Tiling(matrix.columns, int8, lanes, rows, depth, tokens, threads // target.warp, max(per // threads, 1))
+    rows = power_of_two(64 // (unit_bytes * depth)) * threads // lanes
+    resident = max(threads, 512 if tokens == 1 else 256)
+    return Tiling(matrix.columns, int8, lanes, rows, depth, tokens, threads // target.warp, resident)
 
 
 @triton.jit
@@ -156,10 +159,20 @@ def run(job: Job, target: Target, quantize_activations: bool) -> None:
     # Programs are shared out by bytes, so that all parts end together.
     sizes = [sum(p.matrix.nbytes for p in part) for part in job.parts]
     groups = ceil_div(len(job.out), tiles.tokens)
-    wanted = max(1, tiles.per_processor * target.processors // groups)
+    wanted = max(1, tiles.resident // (tiles.warps * target.warp) * target.processors // groups)
     programs = [
         min(max(1, wanted * size // sum(sizes)), ceil_div(part[0].matrix.rows, tiles.rows))
         for size, part in zip(sizes, job.parts, strict=True)
     ]
     parts, io = part_arguments(job, programs), io_argument(job)
-    target.launch(_matvec, (sum(programs), groups), parts, io, len(parts), job.activation, tiles, num_warps=tiles.warps)
+    target.launch(
+        _matvec,
+        (sum(programs), groups),
+        parts,
+        io,
+        len(parts),
+        job.activation,
+        tiles,
+        num_warps=tiles.warps,
+        resident=tiles.resident,
+    )

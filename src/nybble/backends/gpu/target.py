@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import triton
 
+REGISTERS = 65536  # of a processor
+
 
 @dataclass(frozen=True)
 class Target:
@@ -18,13 +20,18 @@ class Target:
     warp: int = 32
     narrow: torch.dtype = torch.bfloat16  # what activations are narrowed to for the matrix units
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        """Every kernel takes `PTX`, and calls `vendor.await_inputs` before it touches what the last one wrote."""
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, resident: int = 0, **options: Any) -> None:
+        """Every kernel takes `PTX`, and calls `vendor.await_inputs` before it touches what the last one wrote.
+
+        Registers are capped so that `resident` threads fit on a processor.
+        """
         if self.ptx >= 90:
             options["launch_pdl"] = True
+        if self.ptx and resident:
+            options["maxnreg"] = min(REGISTERS // resident, 255)
         if all(grid):
             with torch.accelerator.device_index(self.device.index):
-                kernel[grid](*args, PTX=self.ptx, **options)
+                kernel[grid](*args, PTX=self.ptx, enable_fp_fusion=True, **options)
 
 
 @cache

@@ -62,21 +62,13 @@ def opaque(tile, PTX: tl.constexpr):
 
 
 @triton.jit
-def prefetch(pointer, size, PTX: tl.constexpr):
-    """Has one thread start moving the aligned part of `size` bytes into the L2 cache. The portable twin does nothing."""
-    if PTX >= 90:
-        first = pointer.to(tl.int64) + 15 & -16
-        tl.inline_asm_elementwise(
-            """{.reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;
-            @p cp.async.bulk.prefetch.L2.global [$1], $2;}""",
-            "=r,l,r", [first, (pointer.to(tl.int64) + size - first).to(tl.int32) & -16], tl.int32, False, 1,
-        )  # fmt: skip
+def await_inputs(PTX: tl.constexpr, RELEASE: tl.constexpr = True):
+    """A kernel starts while the last one still runs. This waits for that one to end, and lets the next one start.
 
-
-@triton.jit
-def await_inputs(PTX: tl.constexpr):
-    """A kernel starts while the last one still runs. This waits for that one to end, and lets the next one start."""
+    Kernels that overlap keep one split between shared memory and the L1 cache. So one that takes much shared memory
+    does not `RELEASE`: the matvecs after it need the cache for their loads in flight.
+    """
     if PTX >= 90:
         tl.extra.cuda.gdc_wait()
-        if PTX == 90:
+        if RELEASE:
             tl.extra.cuda.gdc_launch_dependents()

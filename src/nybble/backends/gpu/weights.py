@@ -54,7 +54,11 @@ def as_argument(format: Format, streams: tuple[Tensor, ...]) -> Streams:
 def _constants(format: Format, device: torch.device) -> tuple[tuple[int, ...], Tensor | None, Any]:
     layout = layout_of(format)
     grid = reorder(format, NIBBLE_WISE).grid if layout.kind == "grid" else None
-    words = None if grid is None else torch.tensor(grid.astype(np.int32 if layout.low_bytes == 4 else np.int16), device=device)
+    words = (
+        None
+        if grid is None
+        else torch.tensor(grid.astype(np.int32 if layout.low_bytes == 4 else np.int16), device=device)
+    )
     return layout.stream_bytes, words, Constant(layout)
 
 

@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from nybble import formats
+from nybble.backends.records import Matrix, Norm, Projection, Routing
+from tests.support.kernels import (
+    BOUNDS,
+    REFERENCE,
+    assert_matches_reference,
+    error,
+    gpu,
+    moved,
+    needs_card,
+    randn,
+    random_matrix,
+)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "regime"),
+    [(1, None, "matvec"), (4, None, "matvec"), (5, None, "matmul"), (4096, None, "library"), (4096, 8, "matmul")],
+)
+def test_the_regime_follows_from_the_shape(tokens, experts, regime):
+    assert gpu().choose_regime(tokens, tokens, experts) == regime
+    assert gpu(deterministic=True).choose_regime(tokens, tokens, experts) == "matmul"
+
+
+@pytest.mark.parametrize("portable", [False, pytest.param(True, marks=needs_card)], ids=["tuned", "portable"])
+@pytest.mark.parametrize("regime", ["matvec", "matmul", pytest.param("library", marks=needs_card)])
+def test_each_regime_can_be_forced(regime, portable):
+    backend, x, norm = gpu(regime=regime, portable=portable), randn(9, 1024), Norm(randn(1024), 1e-5)
+    gate, up = (Projection(random_matrix(format, 37, 1024), randn(37)) for format in ("Q5_K", "IQ3_XXS"))
+    assert_matches_reference(backend, "linear", x, [gate, up], norm=norm, residual=randn(9, 74))
+    assert_matches_reference(backend, "glu", x, gate, up)
+
+
+@needs_card
+def test_the_library_works_through_weights_larger_than_its_scratch(monkeypatch):
+    monkeypatch.setattr("nybble.backends.gpu.library.SCRATCH_BYTES", 1)
+    assert_matches_reference(gpu(), "linear", randn(4096, 256), [Projection(random_matrix("Q4_K", 601, 256))])
+
+
+@needs_card
+def test_each_precision_is_told_apart():
+    x, projections = randn(64, 1024), [Projection(random_matrix("Q4_K", 64, 1024))]
+    expected = REFERENCE.linear(x, projections)
+    errors = {name: error(gpu(precision=name).linear(*moved((x, projections), gpu())), expected) for name in BOUNDS}
+    assert errors["f32"] < BOUNDS["f32"] < errors["tf32"] < BOUNDS["tf32"] < errors["bf16"] < BOUNDS["bf16"]
+
+
+@needs_card
+@pytest.mark.parametrize("tokens", [8191, 8192])
+def test_more_visits_than_a_grid_has_layers(tokens):
+    routing, stack = Routing(randn(tokens, 16).topk(8).indices.int()), Projection(random_matrix("Q8_0", 16, 8, 96))
+    assert_matches_reference(gpu(), "linear", randn(tokens, 96), [stack], routing=routing)
+
+
+def zeros_but_for(backend, shape, rows):
+    """A Q8_0 matrix that is too large to come from the host, and the values of those rows."""
+    from nybble.backends.gpu.weights import empty_streams
+
+    format, some = formats.named("Q8_0"), random_matrix("Q8_0", len(rows), shape[-1])
+    streams = empty_streams(format, shape[:-1], shape[-1], backend.device)
+    for stream, part in zip(streams, moved(some, backend).streams, strict=True):
+        stream.zero_().flatten(0, -2)[rows] = part
+    return Matrix(format, shape, streams), REFERENCE.dequantize(some).to(backend.device)
+
+
+@needs_card
+def test_rows_past_two_to_the_31_elements():
+    backend, rows = gpu(), [0, 174_763, 255_999]
+    matrix, values = zeros_but_for(backend, (256_000, 12_288), rows)
+    assert torch.equal(backend.embedding(torch.tensor(rows, dtype=torch.int32).cuda(), matrix), values)
+    assert torch.equal(backend.dequantize(matrix, torch.bfloat16)[rows], values.bfloat16())
+    for tokens in (1, 16, 512):
+        x = randn(tokens, 12_288).cuda()
+        y = backend.linear(x, [Projection(matrix)])
+        assert error(y[:, rows], x @ values.T) < BOUNDS["fast"]
+        assert y.count_nonzero() == 3 * tokens
+
+
+@needs_card
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_experts_past_four_gibibytes(tokens):
+    backend, x = gpu(), randn(tokens, 8192).cuda()
+    stack, values = zeros_but_for(backend, (72, 8192, 8192), [72 * 8192 - 2, 72 * 8192 - 1])
+    y = backend.linear(x, [Projection(stack)], routing=Routing(torch.full((tokens, 1), 71, dtype=torch.int32).cuda()))
+    assert error(y[:, 0, -2:], x @ values.T) < BOUNDS["fast"]

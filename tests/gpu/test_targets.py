@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+KERNELS = """
+    _expand _matvec _normalize _matmul _route _schedule _combine rotations prepare _attend _convolve _recur _gate
+"""
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942", "gfx1100"])
+def test_kernels_compile_within_the_targets_shared_memory(target):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.gpu.compile_cover", target],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert set(result.stdout.split()) == set(KERNELS.split())
