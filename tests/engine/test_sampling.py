@@ -21,7 +21,9 @@ def on_device(logits, rows):
         batch, settings = torch.tensor(logits).expand(len(rows), -1), torch.tensor(rows, dtype=torch.float32)
         peaks, tokens = torch.empty(len(rows)), torch.empty(len(rows), dtype=torch.int64)
     ranks = device_sampler.ranks_to_sort(rows, len(logits))
-    return device_sampler.pick(batch, settings, peaks, tokens, ranks, banned=tokens[:0]).tolist()
+    return device_sampler.pick(
+        backends.resolve(batch.device), batch, settings, peaks, tokens, ranks, banned=tokens[:0]
+    ).tolist()
 
 
 def transformers_distribution(logits, options):

@@ -92,7 +92,9 @@ def cover(backend):
         DeltaNet(1, empty(512, 4), empty(2), empty(2), norm),
         RecurrentState(empty(1, 3, 512), empty(1, 2, 128, 128)),
     )
-    backend.delta_net(*empty(1, 772).split([512, 2, 2, 256], 1), spec, state, batch(1))
+    for tokens in (1, 64):
+        backend.delta_net(*empty(tokens, 772).split([512, 2, 2, 256], 1), spec, state, batch(tokens))
+    backend.argmax(empty(1, 4096), empty(1), empty(1, dtype=torch.int64))
 
 
 if __name__ == "__main__":

@@ -86,3 +86,11 @@ def test_experts_past_four_gibibytes(tokens):
     stack, values = zeros_but_for(backend, (72, 8192, 8192), [72 * 8192 - 2, 72 * 8192 - 1])
     y = backend.linear(x, [Projection(stack)], routing=Routing(torch.full((tokens, 1), 71, dtype=torch.int32).cuda()))
     assert error(y[:, 0, -2:], x @ values.T) < BOUNDS["fast"]
+
+
+@needs_card
+@pytest.mark.parametrize("tokens", [16, 64, 256])
+def test_weights_that_decode_quicker_than_they_multiply(tokens):
+    backend, weights = gpu(), Projection(random_matrix("Q4_0", 4096, 2048))
+    assert_matches_reference(backend, "linear", randn(tokens, 2048), [weights], bound=BOUNDS["bf16"])
+    assert_matches_reference(backend, "glu", randn(tokens, 2048), weights, weights, bound=BOUNDS["fast"])

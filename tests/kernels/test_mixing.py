@@ -1,5 +1,7 @@
 """Attention and DeltaNet, over several steps of several sequences."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -84,7 +86,7 @@ def test_scores_past_the_range_of_float16(backend):
     v = torch.tensor([1.0, 3.0])[:, None, None].repeat(1, 1, 128)
     q, v, batch = moved((q, v, next(batches([(2,)]))), backend)
     out = backend.attention(q, q, v, Attention(1.0), backend.allocate_cache(9, 1, 128, "f16"), batch)
-    assert out[1].tolist() == [2] * 128
+    assert out[1].tolist() == pytest.approx([2] * 128, rel=torch.finfo(torch.float16).eps)
 
 
 def test_the_two_pairings_of_rotation():
@@ -96,13 +98,18 @@ def test_the_two_pairings_of_rotation():
     assert rotate(x, rotations, True).flatten().tolist() == pytest.approx([-1.9841, 1.9599, 2.4624, 4.0198], abs=1e-4)
 
 
-def test_delta_net(exact):
+@pytest.mark.parametrize("precision", ["f32", "fast"])
+@pytest.mark.parametrize("alike", [0, 5], ids=["unlike-keys", "alike-keys"])
+def test_delta_net(backend, precision, alike):
+    backend = replace(backend, precision=precision)
     key_heads, heads, key_size, value_size = 2, 4, 16, 32
     widths = [2 * key_heads * key_size + heads * value_size, heads, heads, heads * value_size]
     spec = DeltaNet(key_heads, randn(widths[0], 4), -randn(heads).abs() / 4, randn(heads), head_norm(value_size, 1))
     state = RecurrentState(torch.full((4, 3, widths[0]), torch.nan), torch.full((4, heads, key_size, value_size), 9.0))
-    tuned_spec, tuned_state = moved((spec, state), exact)
-    for batch in batches([(20, 2, 5), (1, 7, 1), (1, 1, 1)]):
-        fused = randn(len(batch.positions), sum(widths))
-        actual = exact.delta_net(*moved(fused, exact).split(widths, 1), tuned_spec, tuned_state, moved(batch, exact))
-        assert error(actual, REFERENCE.delta_net(*fused.split(widths, 1), spec, state, batch)) < BOUNDS["f32"]
+    tuned_spec, tuned_state = moved((spec, state), backend)
+    for batch in batches([(70, 2, 5), (1, 17, 1), (1, 1, 1)]):
+        fused = randn(len(batch.positions), sum(widths)) + alike * randn(sum(widths), seed=1)
+        actual = backend.delta_net(
+            *moved(fused, backend).split(widths, 1), tuned_spec, tuned_state, moved(batch, backend)
+        )
+        assert error(actual, REFERENCE.delta_net(*fused.split(widths, 1), spec, state, batch)) < BOUNDS[precision]

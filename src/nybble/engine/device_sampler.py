@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nybble.backends import Backend
 from nybble.engine.sampler import BLOCK, Sampler
 
 _UNIT = 2.0**32  # the likeliest token's weight; a vocabulary's sum is still exact in float64
@@ -46,14 +47,16 @@ def ranks_to_sort(rows: Sequence[Settings], vocabulary: int) -> int | None:
     return 0 if not most else min(_FEW, vocabulary) if most <= _FEW else vocabulary
 
 
-def pick(logits: Tensor, settings: Tensor, peaks: Tensor, tokens: Tensor, ranks: int | None, banned: Tensor) -> Tensor:
+def pick(
+    backend: Backend, logits: Tensor, settings: Tensor, peaks: Tensor, tokens: Tensor, ranks: int | None, banned: Tensor
+) -> Tensor:
     """[R, V] and [R, 5] -> each row's largest logit in `peaks` [R], and its pick in int64 `tokens` [R].
 
     `ranks` comes from `ranks_to_sort`. A row with NaN gets a NaN peak, and still some valid token.
     """
     if len(banned):
         logits = logits.index_fill(1, banned, -torch.inf)
-    torch.max(logits, -1, out=(peaks, tokens))
+    backend.argmax(logits, peaks, tokens)
     if ranks is None:
         return tokens
     coldness, row_ranks, top_p, cutoff, uniform = settings[:, :, None].unbind(1)

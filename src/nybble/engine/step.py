@@ -141,7 +141,7 @@ def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> 
     if shape.picks:
         settings = inputs["settings"].view(torch.float32).view(shape.rows, -1)
         picked, peaks = buffer[: 2 * shape.rows], buffer[2 * shape.rows : _PICK_WORDS * shape.rows]
-        pick = partial(device_sampler.pick, ranks=shape.ranks, banned=banned)
+        pick = partial(device_sampler.pick, model.backend, ranks=shape.ranks, banned=banned)
         apply(pick, logits, settings, peaks.view(torch.float32), picked.view(torch.int64))
     return logits
 

@@ -11,14 +11,26 @@ from torch import Tensor
 
 from nybble.backends import records as r
 from nybble.backends.base import Backend
-from nybble.backends.gpu import attention, cache, experts, heads, library, matmul, matvec, recurrent, steps, weights
+from nybble.backends.gpu import (
+    argmax,
+    attention,
+    cache,
+    experts,
+    heads,
+    library,
+    matmul,
+    matvec,
+    recurrent,
+    steps,
+    weights,
+)
 from nybble.backends.gpu.job import Job
 from nybble.backends.gpu.norm import normalize
 from nybble.backends.gpu.target import Target, detect, power_of_two
 from nybble.formats import Format
 
 Regime = Literal["matvec", "matmul", "library"]
-LIBRARY_TOKENS = 384  # from here on, expanding the weights costs less than decoding them for each tile of tokens
+LIBRARY_TOKENS = 385  # from here on, expanding the weights costs less than decoding them for each tile of tokens
 
 
 @dataclass(frozen=True)
@@ -122,8 +134,13 @@ class GpuBackend(Backend):
         batch: r.Batch,
     ) -> Tensor:
         out = self._empty(*gate.shape, dtype=self._passed_on(len(gate)))
-        recurrent.run(self.target, (qkv, decay, beta, gate), spec, state, batch, out)
+        recurrent.run(
+            self.target, (qkv, decay, beta, gate), spec, state, batch, out, self._narrows and not self.deterministic
+        )
         return out
+
+    def argmax(self, logits: Tensor, peaks: Tensor, indices: Tensor) -> None:
+        argmax.run(self.target, logits, peaks, indices)
 
     def recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._recorder.record(step) if self.device.type == "cuda" and not self.portable else step
@@ -145,8 +162,8 @@ class GpuBackend(Backend):
         """`visits` is the number of output rows: a token's count for each expert that it visits."""
         if self.regime or self.deterministic:
             return self.regime or "matmul"
-        if experts:  # a matvec reads an expert again for each visit, which is cheap while few share one
-            return "matvec" if tokens == 1 or 2 * visits <= experts else "matmul"
+        if experts:  # a matvec reads an expert again for each visit, mostly from the L2 cache
+            return "matvec" if tokens == 1 or visits <= 2 * experts else "matmul"
         if tokens <= matvec.MOST_TOKENS:
             return "matvec"
         # The library follows PyTorch's global settings for float32, which are not ours to change.

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nybble.backends.gpu.argmax import ordered
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Routing
@@ -25,9 +26,7 @@ def _route(logits, stride, ids, weights, experts, TOP: tl.constexpr, BLOCK: tl.c
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     await_inputs(PTX)
     values = tl.load(logits + token * stride + expert, expert < experts, -float("inf"))
-    # As integers, floats have a total order, NaN included, and a warp finds their largest in one instruction.
-    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
-    keys = bits ^ bits >> 31 & 0x7FFFFFFF
+    keys = ordered(values)  # a warp finds the largest integer in one instruction
     rank = tl.full((BLOCK,), TOP, tl.int32)
     for place in range(TOP):
         free = (rank == TOP) & (expert < experts)

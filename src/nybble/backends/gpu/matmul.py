@@ -15,7 +15,7 @@ from nybble.backends.gpu import decode, experts
 from nybble.backends.gpu.job import Job, finish, io_argument, owns, part_arguments
 from nybble.backends.gpu.norm import CHUNK, normalize
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
-from nybble.backends.gpu.vendor import await_inputs
+from nybble.backends.gpu.vendor import await_inputs, drain_dots
 from nybble.backends.gpu.weights import layout_of, units_of
 
 
@@ -46,7 +46,7 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
     stages = max(1, min(3, target.shared_memory // (2 * tokens * CHUNK * dtype.itemsize)))
     unit_bytes = max(sum(layout_of(p.matrix.format).low_bytes for p in part) for part in job.parts)
     # Sums and weights in flight take the registers.
-    resident = 512 if tokens <= 32 and unit_bytes <= 32 and dtype != torch.float32 else 256
+    resident = 512 if tokens * len(job.parts[0]) <= 32 and unit_bytes <= 32 and dtype != torch.float32 else 256
 
     tiles = ceil_div(job.out.shape[1], 16 * warps) * max(ceil_div(len(job.out), tokens), min(groups, len(job.out)))
     room, steps = target.processors * (512 if tokens <= 32 else 256) // (32 * warps), ceil_div(matrix.columns, CHUNK)
@@ -124,6 +124,7 @@ def _multiply_part(part, io, schedule, splits, units, ACTIVATION: tl.constexpr, 
             total = _accumulate(total, part.factors[0].w, current[0], x_tile, T, PTX)
             if ACTIVATION is not None:
                 up = _accumulate(up, part.factors[1].w, current[1], x_tile, T, PTX)
+            drain_dots(PTX)
             current = following
 
         totals, last = (total,) if ACTIVATION is None else (total, up), True

@@ -4,10 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nybble.backends.gpu import chunked
+from nybble.backends.gpu.chunked import Rule, log_decay, memory_of
 from nybble.backends.gpu.job import sigmoid
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Batch, DeltaNet, RecurrentState
+
+_FEWEST_FOR_CHUNKS = 16
 
 
 @triton.jit
@@ -40,49 +44,37 @@ def _convolve(
 
 
 @triton.jit
-def _load_token(mixed, gates, token, live, channels, q_at, k_at, v_at, key_live, value_live):
-    row = mixed + tl.cast(token, tl.int64) * channels
-    decay, decay_stride, beta, beta_stride = gates
+def _load_token(rule, token, live, key, value, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr):
+    head, token = tl.program_id(1), tl.cast(token, tl.int64)
+    row, keys = rule.mixed + token * rule.channels, rule.key_heads * KEY_SIZE
+    q_at = row + head % rule.key_heads * KEY_SIZE + key
     return (
-        tl.load(row + q_at, live & key_live, 0.0),
-        tl.load(row + k_at, live & key_live, 0.0),
-        tl.load(row + v_at, live & value_live, 0.0),
-        tl.load(decay + tl.cast(token, tl.int64) * decay_stride, live, 0.0),
-        tl.load(beta + tl.cast(token, tl.int64) * beta_stride, live, 0.0),
+        tl.load(q_at, live & (key < KEY_SIZE), 0.0),
+        tl.load(q_at + keys, live & (key < KEY_SIZE), 0.0),
+        tl.load(row + 2 * keys + head * VALUE_SIZE + value, live & (value < VALUE_SIZE), 0.0),
+        tl.load(rule.decay + token * rule.decay_stride + head, live, 0.0),
+        tl.load(rule.beta + token * rule.beta_stride + head, live, 0.0),
     )
 
 
 @triton.jit
 def _recur(
-    mixed, decay, decay_stride, beta, beta_stride, rates, biases, memories, batch, out, channels, key_heads,
-    KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
+    rule, batch, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     """A program owns BLOCK value columns of one head's memory for one sequence: columns never meet."""
-    sequence, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    head, heads = tl.program_id(1), tl.num_programs(1)
     key, value = tl.arange(0, PADDED)[None, :], tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    key_live, value_live = key < KEY_SIZE, value < VALUE_SIZE
-    q_at = head % key_heads * KEY_SIZE + key
-    k_at, v_at = q_at + key_heads * KEY_SIZE, 2 * key_heads * KEY_SIZE + head * VALUE_SIZE + value
-    gates = (decay + head, decay_stride, beta + head, beta_stride)
     await_inputs(PTX)
-    rate, bias = tl.load(rates + head), tl.load(biases + head)
-    begin, end = tl.load(batch.starts + sequence), tl.load(batch.starts + sequence + 1)
-    place = ((tl.load(batch.slots + sequence).to(tl.int64) * heads + head) * KEY_SIZE + key) * VALUE_SIZE + value
-    live = key_live & value_live & (begin < end)
-    memory = tl.load(memories + place, live & (tl.load(batch.positions + begin, begin < end, 0) > 0), 0.0)
-
-    current = _load_token(mixed, gates, begin, begin < end, channels, q_at, k_at, v_at, key_live, value_live)
+    begin, end, place, kept, memory = memory_of(rule, batch, key, value, KEY_SIZE, VALUE_SIZE)
+    current = _load_token(rule, begin, begin < end, key, value, KEY_SIZE, VALUE_SIZE)
     for token in tl.range(begin, end, num_stages=1):
-        q, k, v, raw_decay, raw_beta = current
-        current = _load_token(
-            mixed, gates, token + 1, token + 1 < end, channels, q_at, k_at, v_at, key_live, value_live
-        )
-        raw_decay += bias
-        memory *= tl.exp(rate * tl.where(raw_decay > 20, raw_decay, tl.log(1 + tl.exp(raw_decay))))
-        memory += k * ((v - tl.sum(memory * k, 1, keep_dims=True)) * sigmoid(raw_beta))
+        q, k, v, decay, beta = current
+        current = _load_token(rule, token + 1, token + 1 < end, key, value, KEY_SIZE, VALUE_SIZE)
+        memory *= tl.exp(log_decay(rule, head, decay))
+        memory += k * ((v - tl.sum(memory * k, 1, keep_dims=True)) * sigmoid(beta))
         y = tl.sum(memory * q, 1, keep_dims=True) * KEY_SIZE**-0.5
-        tl.store(out + (tl.cast(token, tl.int64) * heads + head) * VALUE_SIZE + value, y, value_live)
-    tl.store(memories + place, memory, live)
+        tl.store(rule.out + (tl.cast(token, tl.int64) * heads + head) * VALUE_SIZE + value, y, value < VALUE_SIZE)
+    tl.store(place, memory, kept)
 
 
 @triton.jit
@@ -115,24 +107,32 @@ def _gate(
 
 
 def run(
-    target: Target, projections: tuple[Tensor, ...], spec: DeltaNet, state: RecurrentState, batch: Batch, out: Tensor
+    target: Target,
+    projections: tuple[Tensor, ...],
+    spec: DeltaNet,
+    state: RecurrentState,
+    batch: Batch,
+    out: Tensor,
+    may_chunk: bool,
 ) -> None:
     qkv, decay, beta, gate = projections
     (tokens, channels), taps = qkv.shape, spec.convolution.shape[1]
     _, heads, key_size, value_size = state.memory.shape
-    batch, padded = batch._replace(longest=0), power_of_two(key_size)  # no variant for each length
+    padded, longest, batch = power_of_two(key_size), batch.longest, batch._replace(longest=0)  # no variant for each
     mixed, y = qkv.new_empty(qkv.shape), qkv.new_empty(out.shape)
     target.launch(
         _convolve, (tokens, ceil_div(channels, 4 * key_size)),
         qkv, qkv.stride(0), spec.convolution, state.history, batch, mixed, channels, spec.key_heads * key_size,
         spec.norm.eps, key_size, 4, padded, taps,
     )  # fmt: skip
-    block = 8  # one warp with no barriers, whose rows of the memory are whole 32-byte sectors
-    target.launch(
-        _recur, (len(batch.slots), heads, ceil_div(value_size, block)),
-        mixed, decay, decay.stride(0), beta, beta.stride(0), spec.decay_rate, spec.decay_bias, state.memory, batch, y,
-        channels, spec.key_heads, key_size, value_size, padded, block, num_warps=1,
-    )  # fmt: skip
+    gates = (decay, decay.stride(0), beta, beta.stride(0), spec.decay_rate, spec.decay_bias)
+    rule = Rule(mixed, channels, spec.key_heads, *gates, state.memory, y)
+    if may_chunk and longest >= _FEWEST_FOR_CHUNKS:
+        chunked.run(target, rule, batch, longest)
+    else:
+        block = 8  # one warp with no barriers, whose rows of the memory are whole 32-byte sectors
+        grid = (len(batch.slots), heads, ceil_div(value_size, block))
+        target.launch(_recur, grid, rule, batch, key_size, value_size, padded, block, num_warps=1)
     target.launch(
         _gate, (tokens, heads), y, gate, gate.stride(0), *spec.norm, out, qkv, qkv.stride(0), state.history, batch,
         channels, value_size, power_of_two(value_size), power_of_two(ceil_div(channels, heads)), taps, num_warps=1,

@@ -62,6 +62,15 @@ def opaque(tile, PTX: tl.constexpr):
 
 
 @triton.jit
+def drain_dots(PTX: tl.constexpr):
+    """Ends a loop whose left operands come from registers. On Hopper, dots still run when the next turn starts, and
+    the compiler lets that turn overwrite their operands: wrong sums, whenever decoding is quicker than multiplying.
+    """
+    if PTX == 90:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def await_inputs(PTX: tl.constexpr, RELEASE: tl.constexpr = True):
     """A kernel starts while the last one still runs. This waits for that one to end, and lets the next one start.
 

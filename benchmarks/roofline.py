@@ -1,0 +1,138 @@
+"""Times every format's matmul on a GPU beside cuBLAS on float16 weights, and prints Markdown tables."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import typer
+
+from benchmarks import cases
+from nybble import backends, formats
+from nybble.backends import Backend
+from nybble.backends.records import Matrix, Projection, Routing
+
+ROTATED_BYTES = 300 << 20  # several times any GPU's cache
+EXPERT_SHAPE, TOP = (128, 768, 2048), 8
+Row = dict[str, Any]
+
+
+def copies(backend: Backend, format: formats.Format, shape: tuple[int, ...]) -> list[Matrix]:
+    pool = formats.random_blocks(format, (1 << 20) // format.block_size + 1, np.random.default_rng(0))
+    data = np.resize(pool, (*shape[:-1], format.row_bytes(shape[-1])))
+    first = backend.store(data, format, shape)
+    count = max(2, -(-ROTATED_BYTES // first.nbytes))
+    return [replace(first, streams=tuple(stream.clone() for stream in first.streams)) for _ in range(count)]
+
+
+def microseconds(backend: Backend, call: Callable[[Any], torch.Tensor], weights: list[Any]) -> float:
+    """The median for one call, in replays of a graph that uses each copy of the weights in turn."""
+    replay, times = backend.recorded(lambda: [call(w) for w in 2 * weights][-1]), []
+    for _ in range(8):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        replay()  # keeps the device busy while the host launches the timed one
+        start.record()
+        replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / (2 * len(weights)))
+    return statistics.median(times)
+
+
+def time_linear(backend: Backend, format: formats.Format, counts: list[int]) -> Iterator[Row]:
+    matrices = copies(backend, format, cases.TIMED_SHAPE)
+    size = prod(cases.TIMED_SHAPE) * format.bits_per_weight / 8
+    for tokens in counts:
+        x = torch.randn(tokens, cases.TIMED_SHAPE[1], device=backend.device)
+        time = microseconds(backend, lambda w, x=x: backend.linear(x, [Projection(w)]), matrices)
+        yield {"name": format.name, "tokens": tokens, "us": time, "bytes": size}
+
+
+def time_library(backend: Backend) -> Iterator[Row]:
+    dense = [torch.randn(cases.TIMED_SHAPE, device=backend.device).half() / 50 for _ in range(2)]
+    for tokens in cases.REGIME_TOKENS:
+        x = torch.randn(tokens, cases.TIMED_SHAPE[1], device=backend.device).half()
+        time = microseconds(backend, lambda w, x=x: x @ w.T, dense)
+        yield {"name": "cuBLAS", "tokens": tokens, "us": time, "bytes": dense[0].nbytes}
+
+
+def report_experts(backend: Backend) -> None:
+    format = formats.named("Q4_K")
+    stacks = copies(backend, format, EXPERT_SHAPE)
+    print("\n| experts: tokens | routing | us | TB/s of the experts touched |\n|--:|---|--:|--:|")
+    for tokens in (16, 512):
+        for name, skew in (("even", 0), ("skewed", 2)):
+            scores = torch.randn(tokens, EXPERT_SHAPE[0]) + skew * torch.randn(EXPERT_SHAPE[0])
+            x, ids = torch.randn(tokens, EXPERT_SHAPE[2]).cuda(), scores.topk(TOP).indices.int().cuda()
+            time = microseconds(
+                backend, lambda w, x=x, i=ids: backend.linear(x, [Projection(w)], routing=Routing(i)), stacks
+            )
+            touched = len(ids.unique()) * EXPERT_SHAPE[1] * format.row_bytes(EXPERT_SHAPE[2])
+            print(f"| {tokens} | {name} | {time:.1f} | {touched / time / 1e6:.2f} |")
+
+
+def report_sweep(backend: Backend) -> None:
+    counts = [1, 2, 3, 4, 5, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 384, 385]  # both sides of each change of tiles
+    rows = list(time_linear(backend, formats.named("Q4_K"), counts))
+    print("\n| Q4_K: tokens |", " | ".join(map(str, counts)), "|\n|---" + "|--:" * len(counts) + "|")
+    print("| us |", " | ".join(f"{row['us']:.0f}" for row in rows), "|")
+
+
+def measure(
+    names: Annotated[list[str] | None, typer.Argument(help="Formats, `experts` or `sweep`. By default, all.")] = None,
+    save: Annotated[Path | None, typer.Option(help="A JSON file for `plot`.")] = None,
+) -> None:
+    """Time the kernels on the first GPU."""
+    torch.manual_seed(0)
+    backend = backends.resolve("cuda")
+    rows = list(time_library(backend))
+    library = {row["tokens"]: row["us"] for row in rows}
+    print(f"{backend.describe()}. cuBLAS, us: {', '.join(f'{us:.0f}' for us in library.values())}\n")
+    print("| format | 1 token, us | TB/s |", " | ".join(f"{n} tokens, times cuBLAS" for n in list(library)[1:]), "|")
+    print("|---" + "|--:" * (1 + len(library)) + "|")
+    for format, group in groupby(cases.timed(), lambda case: case.format):
+        if not names or format.name in names:
+            one, *more = time_linear(backend, format, [case.tokens for case in group])
+            ratios = " | ".join(f"{library[row['tokens']] / row['us']:.2f}" for row in more)
+            print(f"| {format.name} | {one['us']:.1f} | {one['bytes'] / one['us'] / 1e6:.2f} | {ratios} |", flush=True)
+            rows += [one, *more]
+    for name, report in (("experts", report_experts), ("sweep", report_sweep)):
+        if not names or name in names:
+            report(backend)
+    if save:
+        save.write_text(json.dumps({"device": backend.target.name, "rows": rows}))
+
+
+def plot(results: Path, image: Path, terabytes: float = 3.16, teraflops: float = 800) -> None:
+    """Draw saved results under the device's two ceilings."""
+    from matplotlib import pyplot
+
+    saved = json.loads(results.read_text())
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    intensity = np.geomspace(0.4, 1e5, 200)
+    axes.loglog(intensity, np.minimum(intensity * terabytes, teraflops), color="black", label="limit")
+    for tokens in cases.REGIME_TOKENS:
+        work = 2 * tokens * prod(cases.TIMED_SHAPE)
+        for is_library, style in (
+            (False, {"s": 14, "label": f"{tokens} tokens"}),
+            (True, {"marker": "x", "c": "black"}),
+        ):
+            rows = [row for row in saved["rows"] if row["tokens"] == tokens and (row["name"] == "cuBLAS") == is_library]
+            axes.scatter([work / row["bytes"] for row in rows], [work / row["us"] / 1e6 for row in rows], **style)
+    axes.set(xlabel="operations for each byte of weights", ylabel="tera-operations a second")
+    axes.set_title(f"{saved['device']}: a dot for each format, a cross for cuBLAS on f16", fontsize=10)
+    axes.legend()
+    figure.savefig(image, dpi=110)
+
+
+if __name__ == "__main__":
+    app = typer.Typer(add_completion=False)
+    app.command()(measure)
+    app.command()(plot)
+    app()
