@@ -13,7 +13,8 @@ import typer
 
 import nybble
 from nybble.cli.options import read_text
-from nybble.cli.perplexity import cut, measure
+from nybble.cli.perplexity import measure
+from nybble.quantizer.observer import text_chunks
 
 TYPES = ("q8_0", "q5_0", "q4_0", "iq4_nl")
 CONTEXT = 512
@@ -27,7 +28,7 @@ def ours(model: Path, text: Path, chunks: int, scratch: str | None) -> list[floa
         os.environ["NYBBLE_CACHE"] = scratch
         cache_codes.rotation_size = lambda head_size: 1
     base = nybble.load(model, "cpu", CONTEXT)
-    pieces = cut(base.tokenizer, read_text(text).removesuffix("\n"), CONTEXT)[:chunks]
+    pieces = text_chunks(base.tokenizer, read_text(text).removesuffix("\n"), CONTEXT)[:chunks]
     return [measure(nybble.load(model, "cpu", CONTEXT, kv_type), pieces, base)["kl"] for kv_type in TYPES]
 
 
@@ -47,8 +48,9 @@ def main(
 ) -> None:
     """Measure on the CPU, with and without the Hadamard rotation."""
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        peer = theirs(llama, model, text, chunks, scratch)
         unrotated = pool.submit(ours, model, text, chunks, scratch).result()
-        columns = ours(model, text, chunks, None), unrotated, theirs(llama, model, text, chunks, scratch)
+        columns = ours(model, text, chunks, None), unrotated, peer
     print("| model | cache | nybble | without rotation | llama.cpp |\n|---|---|--:|--:|--:|")
     for kv_type, *divergences in zip(TYPES, *columns, strict=True):
         print(f"| {model.stem} | {kv_type} | {' | '.join(f'{value:.4f}' for value in divergences)} |")

@@ -23,8 +23,8 @@ def summarise_orders(orders, tax_rate):
     return {"net": total, "gross": total * (1 + tax_rate), "best_customer": best_customer}
 """
 PROMPTS = {
-    "copy and edit": f"Rename `total` to `revenue` in this code. Print all of it.\n\n```python\n{CODE}```",
-    "free text": "Write a story about a lighthouse keeper.",
+    "speculation, copy and edit": f"Rename `total` to `revenue` in this code. Print all of it.\n\n```python\n{CODE}```",
+    "speculation, free text": "Write a story about a lighthouse keeper.",
 }
 
 
@@ -61,7 +61,7 @@ def main(model: str, device: str = "auto", tokens: int = 160, rounds: int = 3, o
                 timed_reply(llm, question, 32)
             runs = [[timed_reply(llm, question, tokens) for llm in (plain, guessing)] for _ in range(rounds)]
             same = all(first[1] == second[1] for first, second in runs)
-            report(f"speculation, {name}", [(first[0], second[0]) for first, second in runs], "yes" if same else "no")
+            report(name, [(first[0], second[0]) for first, second in runs], "yes" if same else "no")
     if only in "batch of 16":
         for count in (1, 16):
             batch_speed(plain, count, 4)

@@ -23,12 +23,12 @@ class Pace:
     """How steps are shaped to suit a kind of device."""
 
     chunk: int  # most tokens in a step
-    recorded: int  # most tokens in a recorded step
+    recorded: int  # most tokens in a recorded step, which keeps its own buffers
     queued: bool  # the device works behind the host, and a few more tokens in a step cost it almost nothing
 
 
 def pace_for(device: torch.device) -> Pace:
-    return Pace(512, 64, queued=False) if device.type == "cpu" else Pace(4096, 1024, queued=True)
+    return Pace(512, 32, queued=False) if device.type == "cpu" else Pace(4096, 1024, queued=True)
 
 
 @dataclass(frozen=True)
