@@ -4,6 +4,7 @@ import math
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -81,8 +82,9 @@ def test_a_reply_cannot_drive_the_terminal_and_a_full_context_is_reported(comman
 
 def test_ctrl_c_leaves_quietly(tmp_path):
     words = ["run", tiny_model(tmp_path / "model.gguf"), "--device", "reference", "-n", "3"]
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, "-m", "nybble", *words], **pipes) as process:
+    with subprocess.Popen([sys.executable, "-m", "nybble", *words], preexec_fn=interruptible, **pipes) as process:
         process.stdin.write(b"Hi\n")
         process.stdin.flush()
         process.stdout.read(1)
@@ -91,18 +93,24 @@ def test_ctrl_c_leaves_quietly(tmp_path):
         assert b"Traceback" not in process.stderr.read()
 
 
-def test_bench_runs_every_combination(command, model):
+def set_clock(monkeypatch, reading):
+    """Makes bench's time a function of the sizes of all steps so far."""
+    steps, hidden = [], nybble.models.Model.hidden
+    monkeypatch.setattr(nybble.models.Model, "hidden", lambda *given: steps.append(len(given[1])) or hidden(*given))
+    monkeypatch.setattr("nybble.cli.bench.time", type("Clock", (), {"perf_counter": lambda: reading(steps)}))
+
+
+def test_bench_runs_every_combination(command, model, monkeypatch):
+    set_clock(monkeypatch, sum)
     output = command("bench", model, "-p", "200", "-n", "0,2", "-d", "0,5", "--parallel", "1,3", "-r", 1, "--json")
     rows = json.loads(output.out)
     assert [row["test"] for row in rows] == ["pp200", "tg2", "tg2x3", "pp200@5", "tg2@5", "tg2@5x3"]
-    assert all(row["tokens_per_second"] > 0 for row in rows)
+    assert all(row["tokens_per_second"] == 1 for row in rows)
     assert "reference" in output.err
 
 
 def test_bench_counts_only_the_steps_in_which_every_sequence_generates(command, model, monkeypatch):
-    steps, hidden = [], nybble.models.Model.hidden
-    monkeypatch.setattr(nybble.models.Model, "hidden", lambda *given: steps.append(1) or hidden(*given))
-    monkeypatch.setattr("nybble.cli.bench.time", type("Clock", (), {"perf_counter": lambda: len(steps)}))
+    set_clock(monkeypatch, len)
     rows = json.loads(command("bench", model, "-p", 20, "-n", 4, "--parallel", "1,5", "-r", 1, "--json").out)
     assert [row["tokens_per_second"] for row in rows] == [20, 1, 5]
 

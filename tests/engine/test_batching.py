@@ -136,7 +136,7 @@ def test_interleaved_streams_and_two_models(tiny, queued):
 
 
 def test_cancelling_running_and_waiting_requests(tiny, queued):
-    llm, started = load(tiny(), queued, max_sequences=1), threading.Event()
+    llm, started = load(tiny(), queued, context=100_000, max_sequences=1), threading.Event()
     running = llm.submit([1], Sampling(ignore_eos=True), lambda piece: started.set())
     waiting = llm.submit([2], Sampling(ignore_eos=True))
     waiting.cancel()

@@ -217,7 +217,7 @@ def test_a_request_can_be_iterated_again_without_hanging(llm):
     request = llm.submit("a", Sampling(max_tokens=2, ignore_eos=True))
     assert [len(list(request)), len(list(request))] == [2, 1]
     with pytest.raises(InputError, match="listener"):
-        list(llm.submit("a", Sampling(max_tokens=1), print))
+        list(llm.submit("a", Sampling(max_tokens=1), [].append))
 
 
 def test_a_tokenizer_loads_without_pytorch(tiny):

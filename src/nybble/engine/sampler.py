@@ -97,7 +97,7 @@ def _likeliest(weights: Logits, top_p: float, min_p: float) -> NDArray[np.intp]:
         return kept
     weights = weights[kept]
     ranked = np.sort(weights)[::-1]
-    last = ranked.cumsum(dtype=np.float64).searchsorted(top_p * total)
+    last = int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total))
     return kept.compress(weights >= ranked[min(last, len(ranked) - 1)])
 
 
