@@ -166,6 +166,10 @@ class Backend(ABC):
         """`function(*tensors)`, for the rare arithmetic in a step that is plain PyTorch."""
         return function(*tensors)
 
+    def argmax(self, logits: Tensor, peaks: Tensor, indices: Tensor) -> None:
+        """For use in `apply`: each row's largest value and its first int64 index; or NaN and any index."""
+        torch.max(logits, -1, out=(peaks, indices))
+
     def upload(self, values: npt.NDArray[Any], into: Tensor) -> None:
         """Copies to the device without waiting for it. `values` is free to change afterwards."""
         into.copy_(torch.from_numpy(values))

@@ -15,8 +15,9 @@ _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32
 _PARITY = (np.bitwise_count(np.arange(128)) & 1).astype(np.int32)
 
 # A base-3 byte is a fraction of 256 whose digits are the trits. Widened, they take 2 bits each, the first lowest.
-_WIDE_TRITS = sum((np.arange(256) * 3**digit % 256 * 3 >> 8) << 2 * digit for digit in range(5))
-_NARROW_TRITS = (sum((np.arange(1024) >> 2 * digit & 3) * 3 ** (4 - digit) for digit in range(5)) * 256 + 242) // 243
+_DIGITS = np.arange(5)
+_WIDE_TRITS = (np.arange(256)[:, None] * 3**_DIGITS % 256 * 3 >> 8) @ 4**_DIGITS
+_NARROW_TRITS = ((np.arange(1024)[:, None] >> 2 * _DIGITS & 3) @ 3 ** (4 - _DIGITS) * 256 + 242) // 243
 
 
 def normal_bytes(format: Format) -> int:
@@ -58,7 +59,7 @@ def decode(format: Format, blocks: Array, constant: Constant = np.asarray) -> Ar
     """float32 [n, block_size], equal to what ggml decodes."""
     fields = unpack(format, blocks, constant)
     halves = constant(_HALVES)
-    scales = constant(format.scale.values)[fields["s"]] if "s" in fields else format.scale.factor
+    scales: Array = constant(format.scale.values)[fields["s"]] if "s" in fields else format.scale.factor
     if "d" in fields:
         scales = scales * halves[fields["d"]]
     weights = _codes(format, fields, constant).reshape(*scales.shape, format.group_size) * scales[:, :, None]

@@ -39,7 +39,7 @@ class Grid:
 
         source = getattr(gguf.quants, self.name)
         source.init_grid()
-        return np.searchsorted(source.grid_map, source.grid[0, 0]).astype(np.int32)
+        return np.asarray(np.searchsorted(source.grid_map, source.grid[0, 0]), np.int32)
 
 
 @dataclass(frozen=True)

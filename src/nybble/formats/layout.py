@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
     start: int = 0
     width: int = 0
-    count: int = 0
+    count: int = 0  # type: ignore[assignment]
 
 
 class Layout(NamedTuple):
@@ -55,7 +55,8 @@ class Layout(NamedTuple):
     table: tuple[int, ...] = ()  # the code for each nibble
     s: Span = Span()  # one for the unit, or one for each half
     t: Span = Span()
-    index: Span = Span()  # bits 8 and up of each grid index
+    # Bits 8 and up of each grid index.
+    index: Span = Span()  # type: ignore[assignment]
     # Bit 3 of a grid's nibbles. With a count of 32, nibble n of word w takes bit 4n + w. With 28 the same, but
     # nibble 7 takes the parity of the other seven. With 4 or 1, a bit serves a word or the unit.
     sign: Span = Span()

@@ -9,14 +9,17 @@ from nybble.backends.gpu.vendor import await_inputs
 
 
 @triton.jit
-def ordered(values):
+def ordered(values: tl.tensor) -> tl.tensor:
     """Integers in the order of these floats, with NaN the largest. Comparing them needs no special cases."""
     bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
     return tl.where(values != values, 0x7FFFFFFF, bits ^ bits >> 31 & 0x7FFFFFFF)
 
 
 @triton.jit
-def _argmax(logits, stride, columns, peaks, indices, BLOCK: tl.constexpr, PTX: tl.constexpr):
+def _argmax(
+    logits: tl.tensor, stride: tl.tensor, columns: tl.tensor, peaks: tl.tensor, indices: tl.tensor,
+    BLOCK: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     row, lane = logits + tl.program_id(0).to(tl.int64) * stride, tl.arange(0, BLOCK)
     await_inputs(PTX)
     best, where = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)

@@ -6,7 +6,6 @@ When each sequence brings one token, this one launch also rotates and appends it
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,15 +14,14 @@ from torch import Tensor
 
 from nybble.backends.cache_codes import FLOAT_TYPES, rotation_size
 from nybble.backends.gpu import cache as paged
-from nybble.backends.gpu import heads
+from nybble.backends.gpu import heads, softmax
+from nybble.backends.gpu.decode import Streams
 from nybble.backends.gpu.heads import Geometry, Inputs, cache_row, heads_argument
-from nybble.backends.gpu.job import sigmoid
+from nybble.backends.gpu.softmax import LOG2_E, Outputs, first_rows, repeated
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import PAGE, Attention, Batch, KVCache
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-NO_SCORE = tl.constexpr(-1e30)  # finite, so that a tile with no visible key gives no NaN
 LEAST_KEYS = tl.constexpr(256)  # for a program, when they are split: fewer would not repay the merge
 _OPERANDS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -38,16 +36,6 @@ class Tiling:
     skip_masks: bool  # where every row sees every key
     warps: int
     stages: int
-
-
-class Outputs(NamedTuple):
-    """A kernel argument."""
-
-    out: Any  # [T, heads, size]
-    gate: Any
-    sinks: Any
-    partials: Any  # float32 [tiles, KV heads, splits, used rows, padded + 4]: sums, largest score, total weight
-    arrivals: Any  # int32 [tiles, KV heads], zero before and after
 
 
 def tiling(target: Target, g: Geometry, batch: Batch, itemsize: int, deterministic: bool) -> tuple[Tiling, int, int]:
@@ -65,48 +53,15 @@ def tiling(target: Target, g: Geometry, batch: Batch, itemsize: int, determinist
     # flight. Packed rows pass through registers, and three programs on a processor hide their latency instead.
     deep = not packed and (rows + 6 * keys) * g.padded * itemsize < target.shared_memory
     stages = 1 if not deep else 3 if single and programs > 3 * target.processors else 5
-    splits = min(
-        (3 if packed else 1) * target.processors // programs, ceil_div(batch.pages.shape[1] * PAGE, LEAST_KEYS.value)
-    )
-    splits = 1 if deterministic else max(splits, 1)
+    wanted = (3 if packed else 1) * target.processors // programs
+    splits = 1 if deterministic else max(1, min(wanted, ceil_div(batch.pages.shape[1] * PAGE, LEAST_KEYS.value)))
     warps = 8 if rows * g.padded > 8192 or (single and not packed and programs <= target.processors) else 4
     skip_masks = rows >= 64 and not deterministic
     return Tiling(single, rows, min(rows, most_rows), keys, splits > 1, skip_masks, warps, stages), tiles, splits
 
 
 @triton.jit
-def _no_keys(ROWS: tl.constexpr, G: tl.constexpr):
-    """The state of a softmax: each row's weighted sum of values, its largest score, and its total weight."""
-    return (
-        tl.full((ROWS, G.padded), 0, tl.float32),
-        tl.full((ROWS,), NO_SCORE, tl.float32),
-        tl.full((ROWS,), 0, tl.float32),
-    )
-
-
-@triton.jit
-def _repeated(x, ROWS: tl.constexpr):
-    """The matrix units take at least 16 rows. Around them, only the rows in use are worked on."""
-    COPIES: tl.constexpr = ROWS // x.shape[0]
-    return tl.reshape(
-        tl.broadcast_to(tl.reshape(x, (1, x.numel)), (COPIES, x.numel)),
-        (ROWS, x.shape[-1]) if len(x.shape) > 1 else (ROWS,),
-    )
-
-
-@triton.jit
-def _first_rows(x, ROWS: tl.constexpr):
-    COPIES: tl.constexpr = x.shape[0] // ROWS
-    if COPIES > 1:
-        copies = tl.where(tl.arange(0, COPIES)[:, None] == 0, tl.reshape(x, (COPIES, x.numel // COPIES)), 0.0)
-        first = tl.reshape(tl.sum(copies, 0), (ROWS, x.shape[-1]) if len(x.shape) > 1 else (ROWS,))
-    else:
-        first = x
-    return first
-
-
-@triton.jit
-def _find_rows(inputs, sequences, G: tl.constexpr, T: tl.constexpr):
+def _find_rows(inputs: Inputs, sequences: tl.tensor, G: tl.constexpr, T: tl.constexpr) -> tl.tuple:
     """This program's sequence, its first token, and which of its (token, head) rows are the tile's."""
     if T.single:
         first_token = tl.program_id(0)
@@ -126,9 +81,10 @@ def _find_rows(inputs, sequences, G: tl.constexpr, T: tl.constexpr):
 
 @triton.jit
 def _sweep(
-    state, q, position, inputs, keys, values, sequence, begin, end, scale, window,
+    state: tl.tuple, q: tl.tensor, position: tl.tensor, inputs: Inputs, keys: Streams, values: Streams,
+    sequence: tl.tensor, begin: tl.tensor, end: tl.tensor, scale: tl.tensor, window: tl.tensor,
     MASK: tl.constexpr, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """Folds the keys from `begin` to `end` into each row's weighted sum, largest score and total weight."""
     sums, largest, total = state
     for start in range(begin, end, T.keys):
@@ -151,68 +107,31 @@ def _sweep(
 
 
 @triton.jit
-def _emit(state, outputs, first_token, first_row, count, G: tl.constexpr):
-    sums, largest, total = state
-    index, column = tl.arange(0, sums.shape[0]), tl.arange(0, G.padded)[None, :]
-    token = (first_token + (first_row + index) // G.group).to(tl.int64)
-    head = tl.program_id(1) * G.group + (first_row + index) % G.group
-    live = (index < count)[:, None] & (column < G.size)
-    if outputs.sinks is not None:
-        total += tl.exp2(tl.load(outputs.sinks + head) * LOG2_E - largest)
-    y = heads.hadamard(sums * (1 / total)[:, None], G.hadamard)
-    if outputs.gate.data is not None:
-        start = token * outputs.gate.token_stride + head * outputs.gate.head_stride
-        y *= sigmoid(tl.load(outputs.gate.data + start[:, None] + column, live, 0.0))
-    tl.store(outputs.out + ((token * G.heads + head) * G.size)[:, None] + column, y, live)
-
-
-@triton.jit
-def _merge(state, outputs, first_token, first_row, count, splits, G: tl.constexpr, T: tl.constexpr):
-    WIDTH: tl.constexpr = G.padded + 4
-    AT_ONCE: tl.constexpr = max(2048 * T.warps // (T.used_rows * G.padded), 1)
-    tile, column = tl.program_id(0) * G.kv_heads + tl.program_id(1), tl.arange(0, G.padded)
-    partials = outputs.partials + tile * tl.num_programs(2) * T.used_rows * WIDTH
-    mine = partials + (tl.program_id(2) * T.used_rows + tl.arange(0, T.used_rows)) * WIDTH
-    tl.store(mine[:, None] + column, state[0])
-    tl.store(mine + G.padded, state[1])
-    tl.store(mine + G.padded + 1, state[2])
-    tl.debug_barrier()
-    if tl.atomic_add(outputs.arrivals + tile, 1, sem="acq_rel") == splits - 1:
-        tl.store(outputs.arrivals + tile, 0)
-        sums, largest, total = _no_keys(T.used_rows, G)
-        for first in tl.range(0, splits, AT_ONCE, num_stages=1):
-            split = first + tl.arange(0, AT_ONCE)[None, :]
-            theirs, live = partials + (split * T.used_rows + tl.arange(0, T.used_rows)[:, None]) * WIDTH, split < splits
-            their_sums = tl.load(theirs[:, :, None] + column, live[:, :, None], 0.0, cache_modifier=".cg")
-            their_largest = tl.load(theirs + G.padded, live, NO_SCORE, cache_modifier=".cg")
-            their_total = tl.load(theirs + G.padded + 1, live, 0.0, cache_modifier=".cg")
-            larger = tl.maximum(largest, tl.max(their_largest, 1))
-            weights, fade = tl.exp2(their_largest - larger[:, None]), tl.exp2(largest - larger)
-            sums = sums * fade[:, None] + tl.sum(their_sums * weights[:, :, None], 1)
-            largest, total = larger, total * fade + tl.sum(their_total * weights, 1)
-        _emit((sums, largest, total), outputs, first_token, first_row, count, G)
-
-
-@triton.jit
-def _begin_single(inputs, keys, values, sequence, position, scale, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr):
-    """The queries, and the state to start from. The first split appends the new key, and counts it from registers."""
-    index, kv_head, appends = tl.arange(0, T.used_rows)[:, None], tl.program_id(1), tl.program_id(2) == 0
-    row = cache_row(inputs, sequence, position, kv_head + 0 * index, G)
+def _begin_single(
+    inputs: Inputs, keys: Streams, values: Streams, sequence: tl.tensor, position: tl.tensor, scale: tl.tensor,
+    appends: tl.tensor, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The queries, and the state to start from. A program that `appends` counts the new key from its registers."""
+    token, index = tl.program_id(0), tl.arange(0, T.used_rows)[:, None]
+    kv_head = tl.program_id(1) + 0 * index  # in the queries' shape, so that nothing moves between threads
+    head, row = kv_head * G.group + tl.minimum(index, G.group - 1), cache_row(inputs, sequence, position, kv_head, G)
     await_inputs(PTX, False)
-    head, live = kv_head * G.group + tl.minimum(index, G.group - 1), (index == 0) & appends
-    q, new = heads.query_and_append(inputs, keys, values, tl.program_id(0), head, kv_head + 0 * index, row, live, G)
-    sums, largest, total = _no_keys(T.used_rows, G)
-    if inputs.k.data is not None:
-        sums, total = tl.where(appends, new[1], sums), tl.where(appends, 1.0, total)
-        largest = tl.where(appends, tl.sum(q * new[0], 1) * scale, largest)
-    return _repeated(q, T.rows), (_repeated(sums, T.rows), _repeated(largest, T.rows), _repeated(total, T.rows))
+    angles, q = heads.load_angles(inputs.rotations, token, G), heads.load_heads(inputs.q, token, head, True, G)
+    sums, largest, total = softmax.no_keys(T.used_rows, G)
+    if inputs.k.data is not None and appends:
+        k, sums = heads.append(inputs, keys, values, token, kv_head, angles, row, index == 0, G)
+        query = heads.transform(inputs.q, q, angles, G)
+        largest, total = tl.sum(query * k, 1) * scale, total + 1
+    else:
+        query = heads.transform(inputs.q, q, angles, G)
+    return repeated(query, T.rows), (repeated(sums, T.rows), repeated(largest, T.rows), repeated(total, T.rows))
 
 
 @triton.jit(do_not_specialize=["sequences"])
 def _attend(
-    inputs, keys, values, queries, outputs, sequences, scale, window,
-    OPERAND: tl.constexpr, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
+    inputs: Inputs, keys: Streams, values: Streams, queries: tl.tensor, outputs: Outputs, sequences: tl.tensor,
+    scale: tl.tensor, window: tl.tensor, OPERAND: tl.constexpr, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     """The grid is (tiles of rows, KV heads, splits). The batch's tensors are older than the last kernel."""
     APPENDS: tl.constexpr = T.single and inputs.k.data is not None
     kv_head, split, index = tl.program_id(1), tl.program_id(2), tl.arange(0, T.rows)
@@ -231,13 +150,14 @@ def _attend(
 
     if (count > 0) & (split < splits):
         if T.single:
-            q, state = _begin_single(inputs, keys, values, sequence, start_position, scale, G, T, PTX)
+            is_last = split == splits - 1  # it has the fewest keys
+            q, state = _begin_single(inputs, keys, values, sequence, start_position, scale, is_last, G, T, PTX)
         else:
             await_inputs(PTX, False)
             token, column = (first_token + (first_row + index) // G.group).to(tl.int64), tl.arange(0, G.padded)[None, :]
             head = token * G.heads + kv_head * G.group + (first_row + index) % G.group
             q = tl.load(queries + head[:, None] * G.size + column, (index < count)[:, None] & (column < G.size), 0.0)
-            state = _no_keys(T.rows, G)
+            state = softmax.no_keys(T.rows, G)
         q = q.to(OPERAND)
 
         if T.skip_masks and window is None:
@@ -247,15 +167,11 @@ def _attend(
             )
             begin = middle
         state = _sweep(state, q, position, inputs, keys, values, sequence, begin, end, scale, window, True, G, T, PTX)
-        state = (
-            _first_rows(state[0], T.used_rows),
-            _first_rows(state[1], T.used_rows),
-            _first_rows(state[2], T.used_rows),
-        )
+        state = [first_rows(part, T.used_rows) for part in state]
         if splits == 1:
-            _emit(state, outputs, first_token, first_row, count, G)
+            softmax.emit(state, outputs, first_token, first_row, count, G)
         elif T.split:
-            _merge(state, outputs, first_token, first_row, count, splits, G, T)
+            softmax.merge(state, outputs, first_token, first_row, count, splits, G, T)
 
 
 def run(
@@ -273,18 +189,11 @@ def run(
     deterministic: bool,
 ) -> None:
     q, k, v = projections
-    pairs, mixing = (
-        0 if rotations is None else rotations.shape[2],
-        1 if cache.type in FLOAT_TYPES else rotation_size(q.shape[2]),
-    )
-    g = Geometry(q.shape[1], k.shape[1], q.shape[2], pairs, spec.rotate_halves, mixing)
-    operand = (
-        torch.float32
-        if exact
-        else target.narrow
-        if cache.type == "bf16"
-        else FLOAT_TYPES.get(cache.type, torch.float16)
-    )
+    pairs = 0 if rotations is None else rotations.shape[2]
+    hadamard = 1 if cache.type in FLOAT_TYPES else rotation_size(q.shape[2])
+    g = Geometry(q.shape[1], k.shape[1], q.shape[2], pairs, spec.rotate_halves, hadamard)
+    stored = target.narrow if cache.type == "bf16" else FLOAT_TYPES.get(cache.type, torch.float16)
+    operand = torch.float32 if exact else stored
     tiles, count, splits = tiling(target, g, batch, operand.itemsize, deterministic)
     new = heads_argument(k if append else None, spec.k_norm), heads_argument(v if append else None, spec.v_norm)
     inputs = Inputs(heads_argument(q, spec.q_norm), *new, rotations, *batch[:4], batch.pages.stride(0))
@@ -293,20 +202,9 @@ def run(
     queries = None
     if not tiles.single:
         queries = q.new_empty(q.shape, dtype=operand)
-        all_heads = power_of_two(g.heads)
-        warps = min(max(all_heads * g.padded // 512, 1), 16)
-        target.launch(
-            heads.prepare,
-            (len(q),),
-            inputs,
-            keys,
-            values,
-            queries,
-            g,
-            all_heads,
-            power_of_two(g.kv_heads),
-            num_warps=warps,
-        )
+        rows = power_of_two(g.heads), power_of_two(g.kv_heads)
+        warps = min(max(rows[0] * g.padded // 512, 1), 16)
+        target.launch(heads.prepare, (len(q),), inputs, keys, values, queries, g, *rows, num_warps=warps)
     partials = q.new_empty(count, g.kv_heads, splits, tiles.used_rows, g.padded + 4) if splits > 1 else None
     outputs = Outputs(out, heads_argument(gate), spec.sinks, partials, cache.scratch)
     target.launch(

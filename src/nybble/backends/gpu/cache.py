@@ -7,9 +7,12 @@ import triton.language as tl
 from nybble import formats
 from nybble.backends.cache_codes import FLOAT_TYPES
 from nybble.backends.gpu import decode
+from nybble.backends.gpu.decode import Streams
+from nybble.backends.gpu.tuples import stack
 from nybble.backends.gpu.vendor import opaque
 from nybble.backends.gpu.weights import as_argument, empty_streams
 from nybble.backends.records import PAGE, CacheType, KVCache
+from nybble.formats.layout import Layout
 
 MOST_SPLIT_TILES = 1024  # attention is split along the sequence only with fewer tiles than fill a device
 
@@ -23,14 +26,16 @@ def allocate(pages: int, heads: int, head_size: int, type: CacheType, device: to
     return KVCache(type, tuple(tensors), torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device))
 
 
-def as_arguments(cache: KVCache) -> tuple[decode.Streams, decode.Streams]:
+def as_arguments(cache: KVCache) -> tuple[Streams, Streams]:
     """The keys and the values. Unlike those of weights, rows of floats are neither padded nor typed as words."""
     half, format = len(cache.tensors) // 2, formats.named(cache.type)
     return as_argument(format, cache.tensors[:half]), as_argument(format, cache.tensors[half:])
 
 
 @triton.jit
-def load_rows(rows, first, count, ROWS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr):
+def load_rows(
+    rows: Streams, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
     """For `as_tile`, with zeros from row `count` on unless that is None. Unwritten rows may hold NaN."""
     row = tl.arange(0, ROWS)
     live = row < (ROWS if count is None else count)
@@ -44,18 +49,21 @@ def load_rows(rows, first, count, ROWS: tl.constexpr, SIZE: tl.constexpr, PADDED
 
 
 @triton.jit
-def as_tile(rows, loaded, DTYPE: tl.constexpr, PTX: tl.constexpr):
+def as_tile(rows: Streams, loaded: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """[ROWS, PADDED]"""
     if rows.layout.kind == "float":
         tile = loaded
     else:
-        values = tl.permute(opaque(decode.stack(decode.weights(rows, loaded, tl.float16, PTX)), PTX), 1, 0, 2)
+        values = tl.permute(opaque(stack(decode.weights(rows, loaded, tl.float16, PTX)), PTX), 1, 0, 2)
         tile = tl.reshape(values, (values.shape[0], values.shape[1] * 32))
     return tile.to(DTYPE)
 
 
 @triton.jit
-def _store_plane(stream, unit, codes, live, BITS: tl.constexpr, NIBBLE_WISE: tl.constexpr):
+def _store_plane(
+    stream: tl.tensor, unit: tl.tensor, codes: tl.tensor, live: tl.tensor,
+    BITS: tl.constexpr, NIBBLE_WISE: tl.constexpr,
+) -> None:  # fmt: skip
     """codes [rows, units, 32], of `BITS` each"""
     place = tl.arange(0, 32 // BITS)
     shifts = 4 * place if NIBBLE_WISE else place % 4 * 8 + place // 4 * BITS
@@ -64,12 +72,12 @@ def _store_plane(stream, unit, codes, live, BITS: tl.constexpr, NIBBLE_WISE: tl.
 
 
 @triton.constexpr_function
-def _level(layout, index):
+def _level(layout: Layout, index: int) -> float:
     return layout.table[index] - layout.zero
 
 
 @triton.jit
-def store_rows(rows, row, live, values, SIZE: tl.constexpr):
+def store_rows(rows: Streams, row: tl.tensor, live: tl.tensor, values: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Writes values [n, PADDED] to the rows [n, 1] that are `live`, and returns what will be read back."""
     PADDED: tl.constexpr = values.shape[1]
     if rows.layout.kind == "float":

@@ -14,6 +14,7 @@ import triton.language as tl
 from nybble.backends.gpu.job import sigmoid
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.vendor import await_inputs, drain_dots
+from nybble.backends.records import Batch
 
 CHUNK = tl.constexpr(64)
 
@@ -35,13 +36,15 @@ class Rule(NamedTuple):
 
 
 @triton.jit
-def log_decay(rule, head, raw):
+def log_decay(rule: Rule, head: tl.tensor, raw: tl.tensor) -> tl.tensor:
     raw += tl.load(rule.biases + head)
     return tl.load(rule.rates + head) * tl.where(raw > 20, raw, tl.log(1 + tl.exp(raw)))
 
 
 @triton.jit
-def _load_keys(rule, token, live, head, SIZE: tl.constexpr, PADDED: tl.constexpr):
+def _load_keys(
+    rule: Rule, token: tl.tensor, live: tl.tensor, head: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tuple:
     """Queries and keys, each [CHUNK, PADDED]."""
     column = tl.arange(0, PADDED)[None, :]
     start, live = rule.mixed + token[:, None] * rule.channels + column, live[:, None] & (column < SIZE)
@@ -50,7 +53,10 @@ def _load_keys(rule, token, live, head, SIZE: tl.constexpr, PADDED: tl.constexpr
 
 
 @triton.jit
-def _solve(rule, starts, solved, sums, SIZE: tl.constexpr, PADDED: tl.constexpr, PTX: tl.constexpr):
+def _solve(
+    rule: Rule, starts: tl.tensor, solved: tl.tensor, sums: tl.tensor,
+    SIZE: tl.constexpr, PADDED: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     """The grid is (chunks, heads, sequences). sums [T, heads] takes g.
 
     solved [T, heads, 2, CHUNK] takes the rows of (I + A)^-1 beta, and of the queries' decayed products with the keys.
@@ -79,7 +85,9 @@ def _solve(rule, starts, solved, sums, SIZE: tl.constexpr, PADDED: tl.constexpr,
 
 
 @triton.jit
-def memory_of(rule, batch, key, value, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr):
+def memory_of(
+    rule: Rule, batch: Batch, key: tl.tensor, value: tl.tensor, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr
+) -> tl.tuple:
     """For a grid of (sequences, heads, ...): the tokens, where these entries of the memory lie, and their values."""
     sequence, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     begin, end = tl.load(batch.starts + sequence), tl.load(batch.starts + sequence + 1)
@@ -91,9 +99,9 @@ def memory_of(rule, batch, key, value, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.co
 
 @triton.jit
 def _scan(
-    rule, batch, solved, sums,
+    rule: Rule, batch: Batch, solved: tl.tensor, sums: tl.tensor,
     KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A program owns BLOCK value columns of one head's memory for one sequence."""
     NARROW: tl.constexpr = solved.dtype.element_ty
     head, heads, index = tl.program_id(1), tl.num_programs(1), tl.arange(0, CHUNK)
@@ -120,7 +128,7 @@ def _scan(
     tl.store(place, memory, kept)
 
 
-def run(target: Target, rule: Rule, batch: Any, longest: int) -> None:
+def run(target: Target, rule: Rule, batch: Batch, longest: int) -> None:
     (tokens, _), (_, heads, key_size, value_size) = rule.mixed.shape, rule.memories.shape
     sequences, padded, block = len(batch.slots), max(power_of_two(key_size), 16), 32
     solved = rule.mixed.new_empty((tokens, heads, 2, CHUNK.value), dtype=target.narrow)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from nybble.backends.gpu.tuples import unstack
 from nybble.backends.gpu.vendor import fma2, halves, pick_bytes, twice
 from nybble.formats import layout
+from nybble.formats.layout import Layout
 
 SIDE_START = tl.constexpr(layout.SIDE_START)
 # As a float, this with a byte in bits 8 to 15 is 32768 plus that byte: no conversion instruction is needed.
@@ -18,7 +20,7 @@ BIASED_BITS, BIAS = tl.constexpr(0x47000000), tl.constexpr(32768.0)
 
 
 class Constant(tl.constexpr):  # type: ignore[misc]
-    """A record inside a kernel argument. The compiler looks through a `constexpr` by itself; the interpreter does not."""
+    """A record inside a kernel argument. The compiler looks through a plain `constexpr`; the interpreter does not."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.value, name)
@@ -36,53 +38,27 @@ class Streams(NamedTuple):
 
 
 @triton.jit
-def unstack(tile, COUNT: tl.constexpr):
-    """[..., COUNT] -> COUNT tensors [...]"""
-    parts = (tile,)
-    for level in tl.static_range(5):
-        if COUNT >> level > 1:
-            evens, odds = (), ()
-            for i in tl.static_range(len(parts)):
-                pairs = (
-                    parts[i] if COUNT >> level == 2 else tl.reshape(parts[i], tile.shape[:-1] + [COUNT >> level + 1, 2])
-                )
-                even, odd = tl.split(pairs)
-                evens, odds = evens + (even,), odds + (odd,)
-            parts = evens + odds
-    return parts
-
-
-@triton.jit
-def stack(parts):
-    """Up to 32 tensors [...] -> [..., count], with the new axis inside each thread."""
-    level = parts
-    for _ in tl.static_range(5):
-        if len(level) > 1:
-            joined = ()
-            for i in tl.static_range(len(level) // 2):
-                joined = joined + (tl.join(level[i], level[i + len(level) // 2]),)
-            level = joined
-    return tl.reshape(level[0], parts[0].shape + [len(parts)])
-
-
-@triton.jit
-def _load_words(stream, first, row_start, within, live, BYTES: tl.constexpr):
+def _load_words(
+    stream: tl.tensor, first: tl.tensor, row_start: tl.tensor, within: tl.tensor, live: tl.tensor, BYTES: tl.constexpr
+) -> tl.tuple:
     """The `BYTES` of each unit, as a tuple of words, or of one narrower integer."""
-    words = ()
+    words: tl.tuple = ()
     if BYTES > 4:
         WIDTH: tl.constexpr = 2 if BYTES == 8 else 4
         pointers = stream + first * (BYTES // 4) + within * (BYTES // 4) + row_start * (BYTES // 4)
         pointers = tl.expand_dims(pointers, -1) + tl.arange(0, WIDTH)
         for part in tl.static_range(BYTES // 4 // WIDTH):
             vector = tl.load(pointers + part * WIDTH, tl.expand_dims(live, -1), 0, eviction_policy="evict_first")
-            words = words + unstack(vector, WIDTH)
+            words += unstack(vector, WIDTH)
     elif BYTES > 0:
         words = (tl.load(stream + first + within + row_start, live, 0),)
     return words
 
 
 @triton.jit
-def load_units(w, first, row, unit, units, live):
+def load_units(
+    w: Streams, first: tl.tensor, row: tl.tensor, unit: tl.tensor, units: tl.tensor, live: tl.tensor
+) -> tl.tuple:
     """A tile of rows `first + row` (an int64 scalar and int32s), of `units` each. Zeros where not `live`.
 
     The tile's first axis should run along the row: Triton deals it out to neighbouring threads. A unit past the row's
@@ -100,19 +76,19 @@ def load_units(w, first, row, unit, units, live):
 
 
 @triton.jit
-def _field(units, FIRST: tl.constexpr, WIDTH: tl.constexpr, INDEX: tl.constexpr):
+def _field(units: tl.tuple, FIRST: tl.constexpr, WIDTH: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
     """A value of the `Span` with this start and width."""
     START: tl.constexpr = FIRST + INDEX * WIDTH
     return units[2 if START >= SIDE_START else 1][0].to(tl.int32) >> START % 32 & (1 << WIDTH) - 1
 
 
 @triton.jit
-def _half(bits):
+def _half(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def _plane_quad(words, QUAD: tl.constexpr, TO_BIT: tl.constexpr):
+def _plane_quad(words: tl.tuple, QUAD: tl.constexpr, TO_BIT: tl.constexpr) -> tl.tensor:
     BITS: tl.constexpr = len(words)
     FROM_BIT: tl.constexpr = QUAD * BITS % 8
     word = words[QUAD * BITS // 8]
@@ -123,7 +99,7 @@ def _plane_quad(words, QUAD: tl.constexpr, TO_BIT: tl.constexpr):
 
 
 @triton.jit
-def _grid_vector(w, units, INDEX: tl.constexpr):
+def _grid_vector(w: Streams, units: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
     index = units[0][INDEX // 4] >> INDEX % 4 * 8 & 255
     if w.layout.index.count:
         index |= _field(units, w.layout.index.start, w.layout.index.width, INDEX) << 8
@@ -131,7 +107,7 @@ def _grid_vector(w, units, INDEX: tl.constexpr):
 
 
 @triton.jit
-def _nibbles(w, units, WORD: tl.constexpr):
+def _nibbles(w: Streams, units: tl.tuple, WORD: tl.constexpr) -> tl.tuple:
     """Eight codes as places in the table: their low three bits, and a word whose bit 4n + 2 is the fourth of code n."""
     L: tl.constexpr = w.layout
     if L.kind == "table":
@@ -145,7 +121,7 @@ def _nibbles(w, units, WORD: tl.constexpr):
             upper = -_field(units, L.sign.start, L.sign.width, WORD % L.sign.count)
         else:
             signs = units[1][0]
-            if L.sign.count == 28:
+            if L.sign.count == 28:  # the top nibble takes the parity of the other seven
                 signs &= 0x0FFFFFFF
                 folded = signs ^ signs << 16
                 folded ^= folded << 8
@@ -155,34 +131,34 @@ def _nibbles(w, units, WORD: tl.constexpr):
 
 
 @triton.constexpr_function
-def _table_word(table, index):
+def _table_word(table: tuple[int, ...], index: int) -> int:
     return int.from_bytes(bytes(table[4 * index : 4 * index + 4]), "little", signed=True)
 
 
 @triton.jit
-def quads(w, units, PTX: tl.constexpr):
+def quads(w: Streams, units: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
     """Eight words, each with the unsigned codes of four weights."""
     L: tl.constexpr = w.layout
-    codes = ()
+    codes: tl.tuple = ()
     if L.kind == "integer":
         for quad in tl.static_range(8):
             word = _plane_quad(units[0], quad, 0)
             if L.high_bytes:
                 word |= _plane_quad(units[1], quad, L.low_bytes // 4)
-            codes = codes + (word,)
-    else:
+            codes += (word,)
+    else:  # look up in both halves of the table, then choose between them
         for word in tl.static_range(4):
             levels, upper = _nibbles(w, units, word)
             choice = upper & 0x44444444 | 0x32103210
             for shift in tl.static_range(0, 32, 16):
                 first = pick_bytes(_table_word(L.table, 0), _table_word(L.table, 1), levels >> shift, PTX)
                 second = pick_bytes(_table_word(L.table, 2), _table_word(L.table, 3), levels >> shift, PTX)
-                codes = codes + (pick_bytes(first, second, choice >> shift, PTX),)
+                codes += (pick_bytes(first, second, choice >> shift, PTX),)
     return codes
 
 
 @triton.jit
-def scale_of(w, units, GROUP: tl.constexpr):
+def scale_of(w: Streams, units: tl.tuple, GROUP: tl.constexpr) -> tl.tensor:
     L: tl.constexpr = w.layout
     if L.scale_coding == "e8m0":  # 2^(s - 128), which is subnormal for the lowest two
         s = _field(units, L.s.start, L.s.width, GROUP)
@@ -198,7 +174,7 @@ def scale_of(w, units, GROUP: tl.constexpr):
 
 
 @triton.jit
-def offset_of(w, units, GROUP: tl.constexpr):
+def offset_of(w: Streams, units: tl.tuple, GROUP: tl.constexpr) -> tl.tensor:
     """Only for layouts whose `block_bytes` is 4."""
     offset = _half(units[3][0] >> 16)
     if w.layout.t.count:
@@ -207,64 +183,64 @@ def offset_of(w, units, GROUP: tl.constexpr):
 
 
 @triton.constexpr_function
-def groups_in_unit(layout):
+def groups_in_unit(layout: Layout) -> int:
     return max(layout.s.count, 1)
 
 
 @triton.jit
-def _floats(w, words):
-    values = ()
+def _floats(w: Streams, words: tl.tuple) -> tl.tuple:
+    values: tl.tuple = ()
     for i in tl.static_range(len(words)):
         if w.layout.dtype == "float32":
-            values = values + (words[i].to(tl.float32, bitcast=True),)
+            values += (words[i].to(tl.float32, bitcast=True),)
         elif w.layout.dtype == "float16":
-            values = values + (_half(words[i]), _half(words[i] >> 16))
+            values += (_half(words[i]), _half(words[i] >> 16))
         else:
             low, high = words[i] << 16, words[i] & -65536
-            values = values + (low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True))
+            values += (low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True))
     return values
 
 
 @triton.jit
-def _scaled_singly(codes, scale, offset, ZERO: tl.constexpr, EXACT: tl.constexpr, PTX: tl.constexpr):
+def _scaled_singly(
+    codes: tl.tuple, scale: tl.tensor, offset: tl.tensor, ZERO: tl.constexpr, EXACT: tl.constexpr, PTX: tl.constexpr
+) -> tl.tuple:
     """Unless `EXACT`, a weight takes one instruction fewer, and may be off by 0.002 of its scale."""
     # The middle bytes go unused. They make this a variable, so that the instruction's one constant can be the selector.
     bias = codes[0] & 0x00FFFF00 | BIASED_BITS
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(4 * len(codes)):
         biased = pick_bytes(codes[i // 4], bias, 0x7404 + i % 4 * 16, PTX).to(tl.float32, bitcast=True)
         if EXACT:
-            values = values + ((biased - (BIAS + ZERO)) * scale + offset,)
+            values += ((biased - (BIAS + ZERO)) * scale + offset,)
         else:
-            values = values + (tl.fma(biased, scale, offset - scale * (BIAS + ZERO)),)
+            values += (tl.fma(biased, scale, offset - scale * (BIAS + ZERO)),)
     return values
 
 
 @triton.jit
 def _scaled_in_pairs(
-    codes, scale, offset, ZERO: tl.constexpr, MIDDLE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
-):
+    codes: tl.tuple, scale: tl.tensor, offset: tl.tensor,
+    ZERO: tl.constexpr, MIDDLE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Two 16-bit floats an instruction. Centring the codes first keeps the rounding of scale and offset small."""
-    # Above a byte, this makes 1024 or 128 plus that byte.
-    TOP: tl.constexpr = 0x64 if DTYPE == tl.float16 else 0x43
+    TOP: tl.constexpr = 0x64 if DTYPE == tl.float16 else 0x43  # above a byte, this makes 1024 or 128 plus that byte
     top = codes[0] & -256 | TOP
-    one, less = (
-        (0x3C003C00 if DTYPE == tl.float16 else 0x3F803F80),
-        ((TOP - 128 << 8) + MIDDLE) * 0x10000 + (TOP + 128 << 8) + MIDDLE,
-    )
+    one = 0x3C003C00 if DTYPE == tl.float16 else 0x3F803F80
+    less = (((TOP << 8) + MIDDLE) * 0x10001 | 0x80008000) - (1 << 32)  # the negative of a middle code so biased, twice
     scale, offset = twice(scale, DTYPE), twice(offset + scale * (MIDDLE - ZERO), DTYPE)
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(2 * len(codes)):
         biased = pick_bytes(codes[i // 2], top, 0x4140 + i % 2 * 0x202, PTX)
-        values = values + halves(fma2(fma2(biased, one, less, DTYPE), scale, offset, DTYPE), DTYPE)
+        values += halves(fma2(fma2(biased, one, less, DTYPE), scale, offset, DTYPE), DTYPE)
     return values
 
 
 @triton.jit
-def weights(w, units, DTYPE: tl.constexpr, PTX: tl.constexpr):
+def weights(w: Streams, units: tl.tuple, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """32 tensors. In float32 they are exactly what ggml decodes."""
     L: tl.constexpr = w.layout
-    values = ()
+    values: tl.tuple = ()
     if L.kind == "float":
         values = _floats(w, units[0])
     else:
@@ -275,7 +251,7 @@ def weights(w, units, DTYPE: tl.constexpr, PTX: tl.constexpr):
             some, scale = codes[group * QUADS : (group + 1) * QUADS], scale_of(w, units, group)
             offset = offset_of(w, units, group) if L.block_bytes == 4 else 0.0
             if PTX >= 80 and (DTYPE == tl.float16 or (DTYPE == tl.bfloat16 and L.largest < 128)):
-                values = values + _scaled_in_pairs(some, scale, offset, L.zero, MIDDLE, DTYPE, PTX)
+                values += _scaled_in_pairs(some, scale, offset, L.zero, MIDDLE, DTYPE, PTX)
             else:
-                values = values + _scaled_singly(some, scale, offset, L.zero, DTYPE == tl.float32, PTX)
+                values += _scaled_singly(some, scale, offset, L.zero, DTYPE == tl.float32, PTX)
     return [value.to(DTYPE) for value in values]

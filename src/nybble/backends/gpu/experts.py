@@ -21,7 +21,10 @@ class Schedule(NamedTuple):
 
 
 @triton.jit
-def _route(logits, stride, ids, weights, experts, TOP: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr):
+def _route(
+    logits: tl.tensor, stride: tl.tensor, ids: tl.tensor, weights: tl.tensor, experts: tl.tensor,
+    TOP: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     """One warp picks one token's experts."""
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     await_inputs(PTX)
@@ -47,13 +50,16 @@ def route(target: Target, logits: Tensor, top: int) -> Routing:
 
 
 @triton.jit
-def _load_ids(ids, visit, visits, experts):
+def _load_ids(ids: tl.tensor, visit: tl.tensor, visits: tl.tensor, experts: tl.tensor) -> tl.tensor:
     chosen = tl.load(ids + visit, visit < visits, 0)
     return tl.where(visit < visits, tl.where((chosen >= 0) & (chosen < experts), chosen, experts), experts + 1)
 
 
 @triton.jit(do_not_specialize=["visits"])
-def _schedule(ids, visits, experts, schedule, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr):
+def _schedule(
+    ids: tl.tensor, visits: tl.tensor, experts: tl.tensor, schedule: Schedule,
+    TOKENS: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     """A program owns an expert. Its tiles start at first visit // TOKENS + expert, past all that earlier ones need."""
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     await_inputs(PTX)
@@ -76,7 +82,7 @@ def _schedule(ids, visits, experts, schedule, TOKENS: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit
-def read_tile(schedule, tile):
+def read_tile(schedule: Schedule, tile: tl.tensor) -> tl.tuple:
     entry = schedule.tiles + tile * 3
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 
@@ -93,8 +99,11 @@ def schedule(target: Target, routing: Routing, experts: int, tokens: int) -> Sch
 
 
 @triton.jit
-def _combine(y, token_stride, visit_stride, weights, weight_stride, residual, residual_stride, out, columns,
-             TOP: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr):  # fmt: skip
+def _combine(
+    y: tl.tensor, token_stride: tl.tensor, visit_stride: tl.tensor, weights: tl.tensor, weight_stride: tl.tensor,
+    residual: tl.tensor, residual_stride: tl.tensor, out: tl.tensor, columns: tl.tensor,
+    TOP: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PTX)
     total = tl.zeros((BLOCK,), tl.float32)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nybble.backends import records
 from nybble.backends.gpu.cache import store_rows
+from nybble.backends.gpu.decode import Streams
 from nybble.backends.gpu.target import power_of_two
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Norm
@@ -64,7 +65,7 @@ def heads_argument(x: Tensor | None, norm: Norm | None = None) -> Heads:
 
 
 @triton.jit
-def hadamard(x, SIZE: tl.constexpr):
+def hadamard(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The orthonormal transform of each SIZE columns of x [rows, columns]."""
     for level in tl.static_range(7):
         if SIZE >> level > 1:
@@ -75,7 +76,7 @@ def hadamard(x, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _partners(G: tl.constexpr):
+def _partners(G: tl.constexpr) -> tl.tuple:
     """For each column: whether it is the second of its pair, the pair, the other's column, and whether it turns."""
     column = tl.arange(0, G.padded)[None, :]
     if G.rotate_halves:
@@ -86,9 +87,9 @@ def _partners(G: tl.constexpr):
 
 
 @triton.jit
-def load_angles(rotations, token, G: tl.constexpr):
+def load_angles(rotations: tl.tensor, token: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """What each column and its partner are multiplied by, or nothing."""
-    angles = ()
+    angles: tl.tuple = ()
     if G.pairs:
         second, pair, _, turned = _partners(G)
         angle = rotations + token.to(tl.int64) * (2 * G.pairs) + pair
@@ -97,23 +98,24 @@ def load_angles(rotations, token, G: tl.constexpr):
 
 
 @triton.jit
-def load_heads(source, token, head, ROTATE: tl.constexpr, G: tl.constexpr):
+def load_heads(source: Heads, token: tl.tensor, head: tl.tensor, ROTATE: tl.constexpr, G: tl.constexpr) -> tl.tuple:
     """One token's heads [n, 1], for `transform`. The two are apart so that all loads are in flight together."""
     start = source.data + token.to(tl.int64) * source.token_stride + head * source.head_stride
     column = tl.arange(0, G.padded)[None, :]
-    values, weights = (tl.load(start + column, column < G.size, 0.0),), ()
+    values: tl.tuple = (tl.load(start + column, column < G.size, 0.0),)
+    weights: tl.tuple = ()
     if source.norm is not None:
         weights = (tl.load(source.norm + column, column < G.size, 0.0),)
     if ROTATE and G.pairs > 0:
         _, _, partner, turned = _partners(G)
-        values = values + (tl.load(start + partner, turned, 0.0),)
+        values += (tl.load(start + partner, turned, 0.0),)
         if source.norm is not None:
-            weights = weights + (tl.load(source.norm + partner, turned, 0.0),)
+            weights += (tl.load(source.norm + partner, turned, 0.0),)
     return values, weights
 
 
 @triton.jit
-def transform(source, loaded, angles, G: tl.constexpr):
+def transform(source: Heads, loaded: tl.tuple, angles: tl.tuple, G: tl.constexpr) -> tl.tensor:
     """float32 [n, padded], ready to be multiplied or stored."""
     values, weights = loaded
     x = values[0] if source.norm is None else values[0] * weights[0]
@@ -126,41 +128,47 @@ def transform(source, loaded, angles, G: tl.constexpr):
 
 
 @triton.jit
-def cache_row(inputs, sequence, position, head, G: tl.constexpr):
+def cache_row(inputs: Inputs, sequence: tl.tensor, position: tl.tensor, head: tl.tensor, G: tl.constexpr) -> tl.tensor:
     page = tl.load(inputs.pages + sequence * inputs.pages_stride + position // PAGE)
     return (page.to(tl.int64) * G.kv_heads + head) * PAGE + tl.cast(position, tl.uint32) % PAGE
 
 
 @triton.jit
-def query_and_append(inputs, keys, values, token, head, kv_head, row, live, G: tl.constexpr):
-    """One token's queries, then its keys and values as the cache now has them in `row`, where that is `live`."""
-    angles, q = load_angles(inputs.rotations, token, G), load_heads(inputs.q, token, head, True, G)
-    stored = ()
-    if inputs.k.data is not None:
-        k, v = load_heads(inputs.k, token, kv_head, True, G), load_heads(inputs.v, token, kv_head, False, G)
-        stored = (
-            store_rows(keys, row, live, transform(inputs.k, k, angles, G), G.size),
-            store_rows(values, row, live, transform(inputs.v, v, angles, G), G.size),
-        )
-    return transform(inputs.q, q, angles, G), stored
+def append(
+    inputs: Inputs, keys: Streams, values: Streams, token: tl.tensor, kv_head: tl.tensor, angles: tl.tuple,
+    row: tl.tensor, live: tl.tensor, G: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Writes one token's keys and values to `row` of the cache, where that is `live`, and returns them as stored."""
+    k, v = load_heads(inputs.k, token, kv_head, True, G), load_heads(inputs.v, token, kv_head, False, G)
+    return (
+        store_rows(keys, row, live, transform(inputs.k, k, angles, G), G.size),
+        store_rows(values, row, live, transform(inputs.v, v, angles, G), G.size),
+    )
 
 
 @triton.jit
 def prepare(
-    inputs, keys, values, queries, G: tl.constexpr, ROWS: tl.constexpr, KV_ROWS: tl.constexpr, PTX: tl.constexpr
-):
+    inputs: Inputs, keys: Streams, values: Streams, queries: tl.tensor,
+    G: tl.constexpr, ROWS: tl.constexpr, KV_ROWS: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     """A program appends one token, and writes its part of queries [T, heads, size]. Spare rows repeat the last head."""
     token, column = tl.program_id(0), tl.arange(0, G.padded)[None, :]
     head, kv_head = tl.minimum(tl.arange(0, ROWS), G.heads - 1), tl.minimum(tl.arange(0, KV_ROWS), G.kv_heads - 1)
     head, kv_head = head[:, None], kv_head[:, None]
     row = cache_row(inputs, tl.load(inputs.owners + token), tl.load(inputs.positions + token), kv_head, G)
     await_inputs(PTX)
-    q, _ = query_and_append(inputs, keys, values, token, head, kv_head, row, kv_head >= 0, G)
+    angles, loaded = load_angles(inputs.rotations, token, G), load_heads(inputs.q, token, head, True, G)
+    if inputs.k.data is not None:
+        append(inputs, keys, values, token, kv_head, angles, row, kv_head >= 0, G)
+    q = transform(inputs.q, loaded, angles, G)
     tl.store(queries + (token.to(tl.int64) * G.heads + head) * G.size + column, q, column < G.size)
 
 
 @triton.jit
-def rotations(positions, frequencies, magnitude, out, pairs, BLOCK: tl.constexpr, PTX: tl.constexpr):
+def rotations(
+    positions: tl.tensor, frequencies: tl.tensor, magnitude: tl.tensor, out: tl.tensor, pairs: tl.tensor,
+    BLOCK: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     """A program fills one token's part of out [T, 2, pairs]."""
     token, pair = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     await_inputs(PTX)

@@ -67,12 +67,12 @@ class Io(NamedTuple):
 
 def io_argument(job: Job) -> Io:
     x, projections, out, _, norm, residual, routing = job
+    residual_stride = None if residual is None else residual.stride(0)
+    ids, experts = (routing.ids, projections[0].matrix.shape[0]) if routing else (None, None)
+    weight, eps = norm or (None, None)
+    visits = len(out) // len(x)
     return Io(
-        *(x, x.stride(0), len(out) // len(x)),
-        *(norm or (None, None)),
-        *((None, None) if residual is None else (residual, residual.stride(0))),
-        *(out, out.stride(0), len(out)),
-        *((routing.ids, projections[0].matrix.shape[0]) if routing else (None, None)),
+        x, x.stride(0), visits, weight, eps, residual, residual_stride, out, out.stride(0), len(out), ids, experts
     )
 
 
@@ -86,12 +86,14 @@ def part_arguments(job: Job, programs: list[int]) -> tuple[Part, ...]:
 
 
 @triton.jit
-def owns(part):
+def owns(part: Part) -> tl.tensor:
     return (tl.program_id(0) >= part.first_program) & (tl.program_id(0) < part.first_program + part.programs)
 
 
 @triton.jit
-def _affine(total, factor, expert, rows, row, live):
+def _affine(
+    total: tl.tensor, factor: Factor, expert: tl.tensor, rows: tl.tensor, row: tl.tensor, live: tl.tensor
+) -> tl.tensor:
     if factor.scale is not None:
         total *= tl.load(factor.scale + expert)
     if factor.bias is not None:
@@ -100,12 +102,14 @@ def _affine(total, factor, expert, rows, row, live):
 
 
 @triton.jit
-def sigmoid(x):
+def sigmoid(x: tl.tensor) -> tl.tensor:
     return tl.fdiv(1.0, 1.0 + tl.exp(-x))
 
 
 @triton.jit
-def finish(totals, part, expert, row, live, ACTIVATION: tl.constexpr):
+def finish(
+    totals: tl.tuple, part: Part, expert: tl.tensor, row: tl.tensor, live: tl.tensor, ACTIVATION: tl.constexpr
+) -> tl.tensor:
     """The outputs for `row` of the part, from a sum for each of its factors."""
     y = _affine(totals[0], part.factors[0], expert, part.rows, row, live)
     if ACTIVATION is not None:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.gpu.job import Job, finish, io_argument, part_arguments
+from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, part_arguments
 from nybble.backends.gpu.norm import normalize
 from nybble.backends.gpu.target import Target, ceil_div
 from nybble.backends.gpu.vendor import await_inputs
@@ -17,14 +17,17 @@ _BLOCK = 2048
 
 
 @triton.jit
-def _finish(part, io, sums, up_sums, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr):
+def _finish(
+    part: Part, io: Io, sums: tl.tensor, up_sums: tl.tensor,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     """The sums have the shape of `io.out`, and may be it. The grid is (tokens, blocks of the part's rows)."""
     token, row = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place, live = token * io.out_stride + part.first_column + row, row < part.rows
     await_inputs(PTX)
-    totals = (tl.load(sums + place, live).to(tl.float32),)
+    totals: tl.tuple = (tl.load(sums + place, live).to(tl.float32),)
     if ACTIVATION is not None:
-        totals = totals + (tl.load(up_sums + place, live).to(tl.float32),)
+        totals += (tl.load(up_sums + place, live).to(tl.float32),)
     y = finish(totals, part, 0, row, live, ACTIVATION)
     if io.residual is not None:
         y += tl.load(io.residual + token * io.residual_stride + part.first_column + row, live)

@@ -12,9 +12,11 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu import decode, experts
-from nybble.backends.gpu.job import Job, finish, io_argument, owns, part_arguments
+from nybble.backends.gpu.decode import Streams
+from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, owns, part_arguments
 from nybble.backends.gpu.norm import CHUNK, normalize
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
+from nybble.backends.gpu.tuples import stack
 from nybble.backends.gpu.vendor import await_inputs, drain_dots
 from nybble.backends.gpu.weights import layout_of, units_of
 
@@ -56,7 +58,9 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
 
 
 @triton.jit
-def _load_step(part, first_row, rows, step, units, WARPS: tl.constexpr):
+def _load_step(
+    part: Part, first_row: tl.tensor, rows: tl.tensor, step: tl.tensor, units: tl.tensor, WARPS: tl.constexpr
+) -> tl.tuple:
     """[4 units, 8 rows a warp, 2]: a thread gets the two rows that it holds of a matrix operand."""
     thread_row = tl.arange(0, 8 * WARPS)[None, :, None]
     row = thread_row // 8 * 16 + thread_row % 8 + tl.arange(0, 2)[None, None, :] * 8
@@ -65,14 +69,16 @@ def _load_step(part, first_row, rows, step, units, WARPS: tl.constexpr):
 
 
 @triton.jit
-def _accumulate(total, w, units, x, T: tl.constexpr, PTX: tl.constexpr):
-    values = tl.reshape(decode.stack(decode.weights(w, units, x.dtype, PTX)), (4, T.warps, 8, 2, 16, 2))
+def _accumulate(
+    total: tl.tensor, w: Streams, units: tl.tuple, x: tl.tensor, T: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    values = tl.reshape(stack(decode.weights(w, units, x.dtype, PTX)), (4, T.warps, 8, 2, 16, 2))
     values = tl.reshape(tl.permute(values, 1, 3, 2, 4, 0, 5), (16 * T.warps, 128))
     return tl.dot(values, x, total, input_precision=T.operands)
 
 
 @triton.jit
-def _meet(totals, splits, ROWS: tl.constexpr, TOKENS: tl.constexpr):
+def _meet(totals: tl.tuple, splits: Splits, ROWS: tl.constexpr, TOKENS: tl.constexpr) -> tl.tuple:
     """The sums over all splits, and whether this program is the one that has them."""
     SIZE: tl.constexpr = ROWS * TOKENS
     tile, count = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.num_programs(2)
@@ -81,19 +87,22 @@ def _meet(totals, splits, ROWS: tl.constexpr, TOKENS: tl.constexpr):
         tl.store(sums + (tl.program_id(2) * len(totals) + i) * SIZE, totals[i])
     tl.debug_barrier()
     last = tl.atomic_add(splits.arrivals + tile, 1, sem="acq_rel") == count - 1
-    whole = ()
+    whole: tl.tuple = ()
     for i in tl.static_range(len(totals)):
         total = tl.zeros((ROWS, TOKENS), tl.float32)
         for pair in tl.range(0, tl.where(last, count, 0), 2, num_stages=1):
             for split in tl.static_range(2):
                 index = (pair + split) * len(totals) + i
                 total += tl.load(sums + index * SIZE, pair + split < count, 0.0, cache_modifier=".cg")
-        whole = whole + (total,)
+        whole += (total,)
     return whole, last
 
 
 @triton.jit
-def _multiply_part(part, io, schedule, splits, units, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr):
+def _multiply_part(
+    part: Part, io: Io, schedule: experts.Schedule, splits: Splits, units: tl.tensor,
+    ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     ROWS: tl.constexpr = 16 * T.warps
     program, slot = tl.program_id(0) - part.first_program, tl.arange(0, T.tokens)[None, :]
     steps = tl.cdiv(units, 4)
@@ -141,9 +150,9 @@ def _multiply_part(part, io, schedule, splits, units, ACTIVATION: tl.constexpr, 
 
 @triton.jit
 def _matmul(
-    parts, io, schedule, splits, units,
+    parts: tl.tuple, io: Io, schedule: experts.Schedule, splits: Splits, units: tl.tensor,
     PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """The grid is (tiles of rows of all parts, tiles of tokens, splits)."""
     for i in tl.static_range(PARTS):
         if owns(parts[i]):

@@ -1,8 +1,8 @@
 """A few tokens: one launch from the residual stream to the residual stream, at the speed of memory.
 
 A persistent program covers whole rows. Each thread keeps the activations of a few units in registers, and has the
-next rows' weights in flight while it multiplies the current ones. Tiles are [lanes, rows, depth, tokens]: a thread holds
-`depth` units of a row, which lie `lanes` apart.
+next rows' weights in flight while it multiplies the current ones. Tiles are [lanes, rows, depth, tokens]: a thread
+holds `depth` units of a row, which lie `lanes` apart.
 """
 
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu import decode
-from nybble.backends.gpu.job import Job, finish, io_argument, owns, part_arguments
+from nybble.backends.gpu.decode import Streams
+from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, owns, part_arguments
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
+from nybble.backends.gpu.tuples import unstack
 from nybble.backends.gpu.vendor import await_inputs, dot4
 from nybble.backends.gpu.weights import layout_of, units_of
 
@@ -50,7 +52,7 @@ def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
 
 
 @triton.jit
-def _activations(io, unit, token, T: tl.constexpr, PTX: tl.constexpr):
+def _activations(io: Io, unit: tl.tensor, token: tl.tensor, T: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """Words of 4 int8 codes, or 32 floats, and their scale. Each is [lanes, 1, depth, tokens]."""
     token, column = tl.expand_dims(token, 4), tl.expand_dims(unit, 4) * 32 + tl.arange(0, 32)
     if io.norm is not None:
@@ -68,15 +70,15 @@ def _activations(io, unit, token, T: tl.constexpr, PTX: tl.constexpr):
         largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 4).to(tl.float32, bitcast=True)
         rounded = values * tl.expand_dims(tl.fdiv(127.0, tl.maximum(largest, 1e-30)), 4) + ROUNDER
         codes = tl.reshape(rounded.to(tl.int32, bitcast=True) & 255, values.shape[:-1] + [8, 4])
-        parts = decode.unstack(tl.sum(codes << tl.arange(0, 4) * 8, 5), 8)
+        parts = unstack(tl.sum(codes << tl.arange(0, 4) * 8, 5), 8)
         scale *= largest * (1 / 127)
     else:
-        parts = decode.unstack(values, 32)
+        parts = unstack(values, 32)
     return parts, scale
 
 
 @triton.jit
-def _products(w, units, x, x_scale, PTX: tl.constexpr):
+def _products(w: Streams, units: tl.tuple, x: tl.tuple, x_scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Each thread's part of the dot products: [lanes, rows, 1, tokens]."""
     L: tl.constexpr = w.layout
     total = 0.0
@@ -88,7 +90,8 @@ def _products(w, units, x, x_scale, PTX: tl.constexpr):
         codes = decode.quads(w, units, PTX)
         GROUPS: tl.constexpr = decode.groups_in_unit(L)
         for group in tl.static_range(GROUPS):
-            dot, x_sum = 0, 0  # the compiler lifts x_sum out of the loop over rows
+            dot: tl.tensor = 0
+            x_sum: tl.tensor = 0  # the compiler lifts this out of the loop over rows
             for quad in tl.static_range(group * 8 // GROUPS, (group + 1) * 8 // GROUPS):
                 dot = dot4(codes[quad], x[quad], dot, PTX)
                 x_sum = dot4(0x01010101, x[quad], x_sum, PTX)
@@ -102,13 +105,13 @@ def _products(w, units, x, x_scale, PTX: tl.constexpr):
 
 
 @triton.jit
-def _load_rows(part, first, count, unit, T: tl.constexpr):
+def _load_rows(part: Part, first: tl.tensor, count: tl.tensor, unit: tl.tensor, T: tl.constexpr) -> tl.tuple:
     row = tl.arange(0, T.rows)[None, :, None, None]
     return [decode.load_units(f.w, first, row, unit, (T.columns + 31) // 32, row < count) for f in part.factors]
 
 
 @triton.jit
-def _multiply_part(part, io, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr):
+def _multiply_part(part: Part, io: Io, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr) -> None:
     lane = tl.arange(0, T.lanes)[:, None, None, None]
     unit = lane + tl.arange(0, T.depth)[None, None, :, None] * T.lanes
     token = tl.program_id(1) * T.tokens + tl.arange(0, T.tokens)[None, None, None, :]
@@ -133,7 +136,7 @@ def _multiply_part(part, io, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.
             before = tl.load(io.residual + output * io.residual_stride + part.first_column + row, live)
         products = _products(part.factors[0].w, units[0], x, x_scale, PTX)
         if ACTIVATION is None:
-            totals = (tl.sum(products, 0, keep_dims=True),)
+            totals: tl.tuple = (tl.sum(products, 0, keep_dims=True),)
         else:  # joined, the two sums share their barriers
             products = tl.join(products, _products(part.factors[1].w, units[1], x, x_scale, PTX))
             totals = tl.split(tl.sum(products, 0, keep_dims=True))
@@ -147,7 +150,9 @@ def _multiply_part(part, io, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.
 
 
 @triton.jit
-def _matvec(parts, io, PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr):
+def _matvec(
+    parts: tl.tuple, io: Io, PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr
+) -> None:
     """The grid is (the programs of all parts, groups of tokens)."""
     for i in tl.static_range(PARTS):
         if owns(parts[i]):

@@ -14,9 +14,10 @@ CHUNK = 128  # columns: four units, which four neighbouring threads bring to the
 
 @triton.jit(do_not_specialize=["counter_count"])
 def _normalize(
-    x, x_stride, norm, eps, residual, residual_stride, out, columns, out_columns, counters, counter_count,
+    x: tl.tensor, x_stride: tl.tensor, norm: tl.tensor, eps: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor,
+    out: tl.tensor, columns: tl.tensor, out_columns: tl.tensor, counters: tl.tensor, counter_count: tl.tensor,
     BLOCK: tl.constexpr, INTERLEAVE: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """The grid is (rows, blocks of columns). With a norm, one block covers the row."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if norm is not None:

@@ -15,7 +15,10 @@ _FEWEST_FOR_CHUNKS = 16
 
 
 @triton.jit
-def _input_before(qkv, stride, history, batch, token, channel, live, channels, BACK: tl.constexpr, TAPS: tl.constexpr):
+def _input_before(
+    qkv: tl.tensor, stride: tl.tensor, history: tl.tensor, batch: Batch, token: tl.tensor, channel: tl.tensor,
+    live: tl.tensor, channels: tl.tensor, BACK: tl.constexpr, TAPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The convolution's input BACK tokens before `token`: from this step, from the state, or zero before the start."""
     sequence = tl.load(batch.owners + token)
     within = token - tl.load(batch.starts + sequence) - BACK
@@ -26,9 +29,10 @@ def _input_before(qkv, stride, history, batch, token, channel, live, channels, B
 
 @triton.jit
 def _convolve(
-    qkv, stride, taps, history, batch, mixed, channels, key_channels, eps,
+    qkv: tl.tensor, stride: tl.tensor, taps: tl.tensor, history: tl.tensor, batch: Batch, mixed: tl.tensor,
+    channels: tl.tensor, key_channels: tl.tensor, eps: tl.tensor,
     KEY_SIZE: tl.constexpr, BLOCK: tl.constexpr, PADDED: tl.constexpr, TAPS: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A program fills BLOCK runs of KEY_SIZE channels of one token of `mixed`. Queries and keys get unit length."""
     token, within = tl.program_id(0), tl.arange(0, PADDED)[None, :]
     channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]) * KEY_SIZE + within
@@ -44,7 +48,10 @@ def _convolve(
 
 
 @triton.jit
-def _load_token(rule, token, live, key, value, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr):
+def _load_token(
+    rule: Rule, token: tl.tensor, live: tl.tensor, key: tl.tensor, value: tl.tensor,
+    KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     head, token = tl.program_id(1), tl.cast(token, tl.int64)
     row, keys = rule.mixed + token * rule.channels, rule.key_heads * KEY_SIZE
     q_at = row + head % rule.key_heads * KEY_SIZE + key
@@ -59,8 +66,9 @@ def _load_token(rule, token, live, key, value, KEY_SIZE: tl.constexpr, VALUE_SIZ
 
 @triton.jit
 def _recur(
-    rule, batch, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
+    rule: Rule, batch: Batch, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     """A program owns BLOCK value columns of one head's memory for one sequence: columns never meet."""
     head, heads = tl.program_id(1), tl.num_programs(1)
     key, value = tl.arange(0, PADDED)[None, :], tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[:, None]
@@ -79,9 +87,10 @@ def _recur(
 
 @triton.jit
 def _gate(
-    y, gate, gate_stride, norm, eps, out, qkv, stride, history, batch, channels,
+    y: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor, norm: tl.tensor, eps: tl.tensor, out: tl.tensor,
+    qkv: tl.tensor, stride: tl.tensor, history: tl.tensor, batch: Batch, channels: tl.tensor,
     SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, TAPS: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A program normalises and gates one head of one token. At a sequence's end, it also keeps BLOCK last inputs."""
     token, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
     place, live = (tl.cast(token, tl.int64) * tl.num_programs(1) + head) * SIZE + column, column < SIZE
@@ -93,9 +102,10 @@ def _gate(
 
     sequence = tl.load(batch.owners + token)
     if token + 1 == tl.load(batch.starts + sequence + 1):
-        channel, inputs = head * BLOCK + tl.arange(0, BLOCK), ()
+        channel = head * BLOCK + tl.arange(0, BLOCK)
+        inputs: tl.tuple = ()
         for tap in tl.static_range(TAPS - 1):
-            inputs = inputs + (
+            inputs += (
                 _input_before(
                     qkv, stride, history, batch, token, channel, channel < channels, channels, TAPS - 2 - tap, TAPS
                 ),

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def dot4(unsigned, signed, total, PTX: tl.constexpr):
+def dot4(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """total + the dot product of two words of four bytes."""
     if PTX:
         total = tl.inline_asm_elementwise(
@@ -18,7 +18,7 @@ def dot4(unsigned, signed, total, PTX: tl.constexpr):
 
 
 @triton.jit
-def pick_bytes(low, high, nibbles, PTX: tl.constexpr):
+def pick_bytes(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Byte i of the result is the byte of (low, high) that nibble i names, from 0 to 7."""
     if PTX:
         picked = tl.inline_asm_elementwise(
@@ -36,33 +36,33 @@ def pick_bytes(low, high, nibbles, PTX: tl.constexpr):
 
 
 @triton.jit
-def twice(x, DTYPE: tl.constexpr):
+def twice(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     CONVERT: tl.constexpr = "cvt.rn.f16x2.f32 $0, $1, $1;" if DTYPE == tl.float16 else "cvt.rn.bf16x2.f32 $0, $1, $1;"
     return tl.inline_asm_elementwise(CONVERT, "=r,r", [x], tl.int32, True, 1)
 
 
 @triton.jit
-def fma2(a, b, c, DTYPE: tl.constexpr):
+def fma2(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     FMA: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if DTYPE == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
     return tl.inline_asm_elementwise(FMA, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
 
 
 @triton.jit
-def halves(pair, DTYPE: tl.constexpr):
+def halves(pair: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     bits = tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.int16, tl.int16), True, 1)
     return bits[0].to(DTYPE, bitcast=True), bits[1].to(DTYPE, bitcast=True)
 
 
 @triton.jit
-def opaque(tile, PTX: tl.constexpr):
-    """The same 16-bit tile. Triton takes a joined operand for 8-bit data, and loads it slowly, if it can see the join."""
+def opaque(tile: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """The same 16-bit tile. If Triton sees that an operand was joined, it loads it as slowly as 8-bit data."""
     if PTX:
         tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, False, 2)
     return tile
 
 
 @triton.jit
-def drain_dots(PTX: tl.constexpr):
+def drain_dots(PTX: tl.constexpr) -> None:
     """Ends a loop whose left operands come from registers. On Hopper, dots still run when the next turn starts, and
     the compiler lets that turn overwrite their operands: wrong sums, whenever decoding is quicker than multiplying.
     """
@@ -71,7 +71,7 @@ def drain_dots(PTX: tl.constexpr):
 
 
 @triton.jit
-def await_inputs(PTX: tl.constexpr, RELEASE: tl.constexpr = True):
+def await_inputs(PTX: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
     """A kernel starts while the last one still runs. This waits for that one to end, and lets the next one start.
 
     Kernels that overlap keep one split between shared memory and the L1 cache. So one that takes much shared memory

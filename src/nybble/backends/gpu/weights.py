@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.gpu.decode import Constant, Streams, load_units, stack, weights
+from nybble.backends.gpu.decode import Constant, Streams, load_units, weights
 from nybble.backends.gpu.target import Target, ceil_div
+from nybble.backends.gpu.tuples import stack
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Matrix
 from nybble.formats import Format, Plain, codec
@@ -35,11 +36,10 @@ def empty_streams(format: Format, rows: tuple[int, ...], columns: int, device: t
     """Those of the four streams that the format has, each [*rows, elements]."""
     layout = layout_of(format)
     blocks = ceil_div(columns, UNIT) // layout.block_units
+    dtypes = [_ELEMENTS.get(size, torch.int32) for size in layout[1:5]]
     return tuple(
-        torch.empty(
-            (*rows, blocks * size // (dtype := _ELEMENTS.get(each, torch.int32)).itemsize), dtype=dtype, device=device
-        )
-        for size, each in zip(layout.stream_bytes, layout[1:5], strict=True)
+        torch.empty((*rows, blocks * size // dtype.itemsize), dtype=dtype, device=device)
+        for size, dtype in zip(layout.stream_bytes, dtypes, strict=True)
         if size
     )
 
@@ -47,18 +47,15 @@ def empty_streams(format: Format, rows: tuple[int, ...], columns: int, device: t
 def as_argument(format: Format, streams: tuple[Tensor, ...]) -> Streams:
     sizes, grid, layout = _constants(format, streams[0].device)
     present = iter(streams)
-    return Streams(*[next(present) if size else None for size in sizes], grid, layout)
+    return Streams._make([*(next(present) if size else None for size in sizes), grid, layout])
 
 
 @cache
 def _constants(format: Format, device: torch.device) -> tuple[tuple[int, ...], Tensor | None, Any]:
     layout = layout_of(format)
     grid = reorder(format, NIBBLE_WISE).grid if layout.kind == "grid" else None
-    words = (
-        None
-        if grid is None
-        else torch.tensor(grid.astype(np.int32 if layout.low_bytes == 4 else np.int16), device=device)
-    )
+    dtype = np.int32 if layout.low_bytes == 4 else np.int16  # a smaller table is gathered from fewer cache lines
+    words = None if grid is None else torch.tensor(grid.astype(dtype), device=device)
     return layout.stream_bytes, words, Constant(layout)
 
 
@@ -82,7 +79,7 @@ def _split(rows: Tensor, format: Format) -> list[Tensor]:
     constant = partial(torch.as_tensor, device=rows.device)
     plan = reorder(format, NIBBLE_WISE)
     joined = plan.forward(codec.normalize(format, rows.view(-1, format.block_bytes), constant), constant)
-    return list(joined.to(torch.uint8).split([size for size in plan.layout.stream_bytes if size], 1))
+    return list(torch.split(joined.to(torch.uint8), [size for size in plan.layout.stream_bytes if size], 1))
 
 
 def fetch(matrix: Matrix) -> npt.NDArray[Any]:
@@ -95,7 +92,7 @@ def fetch(matrix: Matrix) -> npt.NDArray[Any]:
     plan, constant = reorder(format, NIBBLE_WISE), partial(torch.as_tensor, device=streams[0].device)
     blocks = prod(matrix.shape) // format.block_size
     chunks = zip(
-        *(stream.view(blocks, -1).split(_BYTES_AT_ONCE // format.block_bytes) for stream in streams), strict=True
+        *(torch.split(stream.view(blocks, -1), _BYTES_AT_ONCE // format.block_bytes) for stream in streams), strict=True
     )
     normal = [plan.backward(torch.cat(chunk, 1), constant).to(torch.uint8).cpu().numpy() for chunk in chunks]
     return codec.denormalize(format, np.concatenate(normal)).reshape(shape)
@@ -103,8 +100,9 @@ def fetch(matrix: Matrix) -> npt.NDArray[Any]:
 
 @triton.jit(do_not_specialize=["first_row", "count", "rows"])
 def _expand(
-    w, ids, out, first_row, count, rows, columns, scale, ROWS: tl.constexpr, LANES: tl.constexpr, PTX: tl.constexpr
-):
+    w: Streams, ids: tl.tensor, out: tl.tensor, first_row: tl.tensor, count: tl.tensor, rows: tl.tensor,
+    columns: tl.tensor, scale: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
     """out [count, columns] takes the rows `ids`, or those from `first_row`. A program owns ROWS x LANES units."""
     units = tl.cdiv(columns, 32)
     tiles = tl.cdiv(units, LANES)

@@ -22,7 +22,7 @@ def decode(rows: Tensor, format: formats.Format) -> Tensor:
     if isinstance(format.code, formats.Plain):
         values = rows.flatten().view(getattr(torch, format.code.dtype)) if rows.numel() else rows
         return values.to(torch.float32, copy=True).view(*rows.shape[:-1], rows.shape[-1] // format.block_bytes)
-    chunks = rows.reshape(-1, format.block_bytes).split(_WEIGHTS_AT_ONCE // format.block_size)
+    chunks = torch.split(rows.reshape(-1, format.block_bytes), _WEIGHTS_AT_ONCE // format.block_size)
     constant = partial(torch.as_tensor, device=rows.device)
     weights = torch.cat([formats.decode(format, blocks, constant) for blocks in chunks])
     return weights.view(*rows.shape[:-1], rows.shape[-1] // format.block_bytes * format.block_size)

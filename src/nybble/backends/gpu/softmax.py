@@ -1,0 +1,94 @@
+"""Attention's running softmax, from its start to the output.
+
+Its state is a tuple: each row's weighted sum of values, its largest score in powers of two, and its total weight.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from nybble.backends.gpu.heads import hadamard
+from nybble.backends.gpu.job import sigmoid
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that a tile with no visible key gives no NaN
+
+
+class Outputs(NamedTuple):
+    """A kernel argument."""
+
+    out: Any  # [T, heads, size]
+    gate: Any
+    sinks: Any
+    partials: Any  # float32 [tiles, KV heads, splits, used rows, padded + 4]: sums, largest score, total weight
+    arrivals: Any  # int32 [tiles, KV heads], zero before and after
+
+
+@triton.jit
+def no_keys(ROWS: tl.constexpr, G: tl.constexpr) -> tl.tuple:
+    total = tl.full((ROWS,), 0, tl.float32)
+    return tl.full((ROWS, G.padded), 0, tl.float32), total + NO_SCORE, total
+
+
+@triton.jit
+def repeated(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The matrix units take at least 16 rows. Before and after them, only the rows in use are worked on."""
+    copies = tl.broadcast_to(tl.reshape(x, (1, x.numel)), (ROWS // x.shape[0], x.numel))
+    return tl.reshape(copies, (ROWS, x.shape[-1]) if len(x.shape) > 1 else (ROWS,))
+
+
+@triton.jit
+def first_rows(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    COPIES: tl.constexpr = x.shape[0] // ROWS
+    copies = tl.where(tl.arange(0, COPIES)[:, None] == 0, tl.reshape(x, (COPIES, x.numel // COPIES)), 0.0)
+    return x if COPIES == 1 else tl.reshape(tl.sum(copies, 0), (ROWS, x.shape[-1]) if len(x.shape) > 1 else (ROWS,))
+
+
+@triton.jit
+def emit(
+    state: tl.tuple, outputs: Outputs, first_token: tl.tensor, first_row: tl.tensor, count: tl.tensor, G: tl.constexpr
+) -> None:
+    sums, largest, total = state
+    index, column = tl.arange(0, sums.shape[0]), tl.arange(0, G.padded)[None, :]
+    token = (first_token + (first_row + index) // G.group).to(tl.int64)
+    head = tl.program_id(1) * G.group + (first_row + index) % G.group
+    live = (index < count)[:, None] & (column < G.size)
+    if outputs.sinks is not None:
+        total += tl.exp2(tl.load(outputs.sinks + head) * LOG2_E - largest)
+    y = hadamard(sums * (1 / total)[:, None], G.hadamard)
+    if outputs.gate.data is not None:
+        start = token * outputs.gate.token_stride + head * outputs.gate.head_stride
+        y *= sigmoid(tl.load(outputs.gate.data + start[:, None] + column, live, 0.0))
+    tl.store(outputs.out + ((token * G.heads + head) * G.size)[:, None] + column, y, live)
+
+
+@triton.jit
+def merge(
+    state: tl.tuple, outputs: Outputs, first_token: tl.tensor, first_row: tl.tensor, count: tl.tensor,
+    splits: tl.tensor, G: tl.constexpr, T: tl.constexpr,
+) -> None:  # fmt: skip
+    """Leaves this split's state. The last split to arrive joins them all, in a fixed order, and emits."""
+    WIDTH: tl.constexpr = G.padded + 4
+    AT_ONCE: tl.constexpr = max(2048 * T.warps // (T.used_rows * G.padded), 1)
+    tile, column = tl.program_id(0) * G.kv_heads + tl.program_id(1), tl.arange(0, G.padded)
+    partials = outputs.partials + tile * tl.num_programs(2) * T.used_rows * WIDTH
+    mine = partials + (tl.program_id(2) * T.used_rows + tl.arange(0, T.used_rows)) * WIDTH
+    tl.store(mine[:, None] + column, state[0])
+    tl.store(mine + G.padded, state[1])
+    tl.store(mine + G.padded + 1, state[2])
+    tl.debug_barrier()
+    if tl.atomic_add(outputs.arrivals + tile, 1, sem="acq_rel") == splits - 1:
+        tl.store(outputs.arrivals + tile, 0)
+        sums, largest, total = no_keys(T.used_rows, G)
+        for first in tl.range(0, splits, AT_ONCE, num_stages=1):
+            split = first + tl.arange(0, AT_ONCE)[None, :]
+            theirs, live = partials + (split * T.used_rows + tl.arange(0, T.used_rows)[:, None]) * WIDTH, split < splits
+            their_sums = tl.load(theirs[:, :, None] + column, live[:, :, None], 0.0, cache_modifier=".cg")
+            their_largest = tl.load(theirs + G.padded, live, NO_SCORE, cache_modifier=".cg")
+            their_total = tl.load(theirs + G.padded + 1, live, 0.0, cache_modifier=".cg")
+            larger = tl.maximum(largest, tl.max(their_largest, 1))
+            weights, fade = tl.exp2(their_largest - larger[:, None]), tl.exp2(largest - larger)
+            sums = sums * fade[:, None] + tl.sum(their_sums * weights[:, :, None], 1)
+            largest, total = larger, total * fade + tl.sum(their_total * weights, 1)
+        emit((sums, largest, total), outputs, first_token, first_row, count, G)
