@@ -2,7 +2,7 @@
 
 from math import prod
 from operator import index
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -18,11 +18,26 @@ from nybble.formats import Format
 Raw = bytes | bytearray | memoryview | npt.NDArray[np.uint8] | Tensor
 
 
+class Signature(NamedTuple):
+    """All that is known of a weight besides its streams."""
+
+    backend: Backend
+    format: Format
+    shape: tuple[int, ...]
+
+
+SIGNATURES: dict[
+    str, Signature
+] = {}  # by `QTensor.signature`, as a registered operator can take a string but no object
+
+
 class QTensor:
     """Weights of shape [K], [N, K] or [E, N, K], with blocks along K. It never changes once made."""
 
     def __init__(self, matrix: Matrix, backend: Backend, shape: tuple[int, ...]) -> None:
         self.matrix, self.backend, self.shape = matrix, backend, torch.Size(shape)
+        self.signature = f"{matrix.format.name} {matrix.shape} {backend}"
+        SIGNATURES[self.signature] = Signature(backend, matrix.format, matrix.shape)
 
     @classmethod
     def from_bytes(cls, raw: Raw, format: str | Format, shape: tuple[int, ...], device: Device = "cpu") -> Self:
@@ -66,16 +81,26 @@ class QTensor:
         backend = backends.resolve(device)
         if type(backend) is type(self.backend) and backend.device == self.device:
             return type(self)(self.matrix, backend, self.shape)
-        return self.from_bytes(self._file_rows(), self.format, self.shape, backend)
+        return self.from_bytes(self.file_rows(), self.format, self.shape, backend)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise InputError(f"dtype is {dtype}, and must be float32, float16 or bfloat16")
         return self.backend.dequantize(self.matrix, dtype).view(self.shape)
 
+    def file_rows(self) -> npt.NDArray[np.uint8]:
+        """The blocks as a GGUF file holds them, in a new array [*shape[:-1], row bytes]."""
+        return self.backend.fetch(self.matrix).reshape(*self.shape[:-1], self.format.row_bytes(self.shape[-1]))
+
     def to_bytes(self) -> bytes:
-        """The blocks as a GGUF file holds them."""
-        return self._file_rows().tobytes()
+        return self.file_rows().tobytes()
+
+    def permute(self, *axes: int) -> Self:
+        """A copy with its axes in this order. The last holds the blocks, and stays last."""
+        if sorted(axes) != [*range(self.ndim)] or axes[-1] != self.ndim - 1:
+            raise InputError(f"axes are {axes}, and must be an order of {self.ndim} axes that ends with the last")
+        shape = tuple(self.shape[axis] for axis in axes)
+        return self.from_bytes(self.file_rows().transpose(axes), self.format, shape, self.backend)
 
     def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> Self:
         """A copy of some experts, rows or whole blocks of columns."""
@@ -86,14 +111,17 @@ class QTensor:
         start, stop, step = columns.indices(self.shape[-1]) if isinstance(columns, slice) else (0, 0, 0)
         if step != 1 or start % self.format.block_size or stop % self.format.block_size:
             raise InputError(f"columns are sliced in whole {self.format.name} blocks of {self.format.block_size}")
-        data = self._file_rows()[(*rows, slice(self.format.row_bytes(start), self.format.row_bytes(stop)))]
+        data = self.file_rows()[(*rows, slice(self.format.row_bytes(start), self.format.row_bytes(stop)))]
         return self.from_bytes(data, self.format, (*data.shape[:-1], max(0, stop - start)), self.backend)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Streams never change, so copies share them."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.from_bytes, (self._file_rows(), self.format, tuple(self.shape), self.backend)
+        return self.from_bytes, (self.file_rows(), self.format, tuple(self.shape), self.backend)
 
     def __repr__(self) -> str:
         return f"QTensor({self.format.name}, {tuple(self.shape)}, device='{self.device}')"
-
-    def _file_rows(self) -> npt.NDArray[np.uint8]:
-        return self.backend.fetch(self.matrix).reshape(*self.shape[:-1], self.format.row_bytes(self.shape[-1]))

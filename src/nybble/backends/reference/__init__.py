@@ -28,6 +28,10 @@ class ReferenceBackend(Backend):
     def dequantize(self, matrix: r.Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
         return weights.decode(matrix.streams[0], matrix.format).to(dtype)
 
+    def dequantize_rows(self, matrix: r.Matrix, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
+        first = expert * matrix.rows + rows.start
+        return weights.decode(matrix.streams[0].flatten(0, -2)[first : first + len(rows)], matrix.format).to(dtype)
+
     def embedding(self, ids: Tensor, matrix: r.Matrix, scale: float = 1.0) -> Tensor:
         return weights.embedding(ids, matrix, scale)
 
