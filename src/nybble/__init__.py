@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Any
 from nybble.errors import Error, FormatError, InputError, ResourceError, UnsupportedError
 
 if TYPE_CHECKING:
+    from nybble import nn as nn
     from nybble import ops as ops
     from nybble.engine import Completion as Completion
     from nybble.engine import Sampling as Sampling
     from nybble.file import open as open
+    from nybble.interop.adapters import export_lora as export_lora
+    from nybble.interop.causal_lm import to_transformers as to_transformers
     from nybble.llm import LLM as LLM
     from nybble.llm import load as load
-    from nybble.source import load_tokenizer as load_tokenizer
     from nybble.quantizer.pipeline import quantize_model as quantize_model
     from nybble.quantizer.tensors import quantize as quantize
+    from nybble.source import load_tokenizer as load_tokenizer
     from nybble.tensor import QTensor as QTensor
 
 # Each name is imported on first use, so that `import nybble` loads neither PyTorch nor a compiler.
@@ -25,6 +28,8 @@ _HOMES = {
     "quantize": "nybble.quantizer.tensors",
     "quantize_model": "nybble.quantizer.pipeline",
     "Sampling": "nybble.engine",
+    "export_lora": "nybble.interop.adapters",
+    "to_transformers": "nybble.interop.causal_lm",
     "load": "nybble.llm",
     "load_tokenizer": "nybble.source",
     "open": "nybble.file",
@@ -37,6 +42,6 @@ __all__ += _HOMES.keys() - {"open"}
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
-    if name in ("formats", "ops"):
+    if name in ("formats", "nn", "ops"):
         return import_module(f"nybble.{name}")
     raise AttributeError(f"module 'nybble' has no attribute {name!r}")

@@ -46,11 +46,13 @@ def load(
     chunk: int | None = None,
     threads: int | None = None,
     chat_template: str | None = None,
+    lora: str | os.PathLike[str] | None = None,
 ) -> "LLM":
     """Loads a GGUF file, "org/repo:TAG" from the Hugging Face Hub, or a safetensors folder or repo.
 
     `context` bounds one sequence, and `cache_tokens` all that run at once. By default the context is the model's own,
     or what fits in half of the free memory. `chunk` bounds the tokens in a step. `threads` is for the whole process.
+    `lora` is a GGUF adapter, or a folder that peft saved.
     """
     check_sizes(context, cache_tokens, max_sequences, chunk)
     check_integer("threads", threads, 1, 1024, optional=True)
@@ -60,7 +62,7 @@ def load(
     options = {"precision": precision, "deterministic": deterministic}
     backend = backends.resolve(device, **{name: value for name, value in options.items() if value})
     tokenizer = Tokenizer(file.metadata)
-    weights = models.load(file, backend, context)
+    weights = models.load(file, backend, context) if lora is None else _adapted(file, backend, context, lora)
     pace = pace_for(backend.device)
     pace = replace(pace, chunk=chunk or pace.chunk)
     sizes = choose_sizes(weights, kv_type, pace.chunk, max_sequences, context, cache_tokens)
@@ -265,6 +267,15 @@ class LLM:
         if opener is None:
             raise InputError("this model has no BOS or EOS token to start from, so the prompt cannot be empty")
         return self._fitting([opener, *tokens]), 1
+
+
+def _adapted(
+    file: gguf.File, backend: backends.Backend, context: int | None, lora: str | os.PathLike[str]
+) -> models.Model:
+    from nybble.interop.adapters import read_adapter  # it brings the converter, which other loads do without
+
+    deltas = read_adapter(lora, file)  # first, so that a wrong adapter does not cost a load
+    return models.adapt(models.load(file, backend, context), file, deltas)
 
 
 def _suppressed(tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> list[int]:

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 
-def llama_cpp_logits(path, tokens, context=512):
+def llama_cpp_logits(path, tokens, context=512, lora=""):
     """[tokens, vocabulary]. It runs in a process of its own, since llama.cpp aborts on what it dislikes."""
-    command = [sys.executable, "-P", __file__, str(path), str(context), *map(str, tokens)]
+    command = [sys.executable, "-P", __file__, str(path), str(context), str(lora), *map(str, tokens)]
     result = subprocess.run(command, capture_output=True, timeout=300)
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
     return np.frombuffer(result.stdout, np.float32).reshape(len(tokens), -1).copy()
@@ -39,7 +39,7 @@ class _Batch(c.Structure):
     _fields_ = (("n_tokens", c.c_int32), ("token", c.c_void_p), ("defaults", c.c_void_p * 4), ("logits", c.c_void_p))
 
 
-def _main(path, context, *tokens):
+def _main(path, context, lora, *tokens):
     folder = Path(os.environ["NYBBLE_LLAMA_CPP_BIN"])
     library = c.CDLL(str(next(folder.glob("libllama.*"))))
 
@@ -59,6 +59,9 @@ def _main(path, context, *tokens):
     assert (*params.cache_types, params.flash_attn_type) == (1, 1, -1), "llama_context_params has another layout"
     params.n_ctx, params.threads, params.flash_attn_type, params.cache_types = int(context), (1, 1), 0, (0, 0)
     session = handle("init_from_model", model, params)
+    if lora:
+        adapter, scale = handle("adapter_lora_init", model, os.fsencode(lora)), c.c_float(1)
+        assert call("set_adapters_lora", c.c_int32, session, c.byref(adapter), c.c_size_t(1), c.byref(scale)) == 0
 
     ids, wanted = np.array(tokens, np.int32), np.ones(len(tokens), np.int8)
     assert call("decode", c.c_int32, session, _Batch(len(ids), ids.ctypes.data, logits=wanted.ctypes.data)) == 0

@@ -29,6 +29,7 @@ Precision = Annotated[
 Deterministic = Annotated[
     bool, Option("--deterministic", help="On a GPU, give the same bits in any batch. A CPU always does.")
 ]
+Lora = Annotated[Path | None, Option("--lora", help="A LoRA adapter: a GGUF file, or a folder that peft saved.")]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 
 

@@ -16,7 +16,6 @@ from nybble.progress import progress
 
 if TYPE_CHECKING:
     from nybble import LLM
-    from nybble.text import Tokenizer
 
 
 def perplexity(
@@ -32,6 +31,7 @@ def perplexity(
     precision: options.Precision = "fast",
     exact_base: Annotated[bool, Option("--exact-base", help="Run the base in float32, its cache too.")] = False,
     threads: options.Threads = None,
+    lora: options.Lora = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity or KL divergence on a text."""
@@ -39,12 +39,14 @@ def perplexity(
         raise InputError("--exact-base needs --base")
     text = options.read_text(file).removesuffix("\n")
     weights, base_weights = options.open_model(model), None if base is None else options.open_model(base)
+    from nybble.quantizer.observer import text_chunks
+
     load = partial(
         nybble.load, device=device, context=context, cache_tokens=context, reuse_prefixes=False, threads=threads
     )
     with ExitStack() as stack:
-        llm = stack.enter_context(load(weights, kv_type=kv_type, precision=precision))
-        pieces = cut(llm.tokenizer, text, context)[:chunks]
+        llm = stack.enter_context(load(weights, kv_type=kv_type, precision=precision, lora=lora))
+        pieces = text_chunks(llm.tokenizer, text, context)[:chunks]
         reference = None
         if base_weights:
             load_base = (
@@ -62,15 +64,6 @@ def perplexity(
         print(f"base perplexity {results['base_perplexity']:.4f}")
         print(f"mean KL divergence {results['kl']:.6f} +/- {results['kl_error']:.6f}")
         print(f"same likeliest token {results['same_top']:.2%}")
-
-
-def cut(tokenizer: "Tokenizer", text: str, context: int) -> list[list[int]]:
-    """The text's whole chunks. If the model wants a BOS token, that takes the place of each one's first."""
-    tokens = tokenizer.encode(text, bos=tokenizer.adds_bos)
-    if len(tokens) < context:
-        raise InputError(f"the text has {len(tokens)} tokens, and one chunk takes {context}")
-    starts = range(0, len(tokens) - context + 1, context)
-    return [[tokens[0 if tokenizer.adds_bos else start], *tokens[start + 1 : start + context]] for start in starts]
 
 
 def measure(llm: "LLM", chunks: list[list[int]], base: "LLM | None") -> dict[str, float]:

@@ -43,6 +43,7 @@ def run(
     device: options.Device = "auto",
     precision: options.Precision = "fast",
     threads: options.Threads = None,
+    lora: options.Lora = None,
 ) -> None:
     """Answer a prompt, or chat."""
     if file is not None:
@@ -66,7 +67,9 @@ def run(
         json_schema=json_schema,
     )
     messages = [] if system is None else [{"role": "system", "content": system}]
-    with nybble.load(weights, device, context, kv_type, precision, speculate=speculate, threads=threads) as llm:
+    with nybble.load(
+        weights, device, context, kv_type, precision, speculate=speculate, threads=threads, lora=lora
+    ) as llm:
         if not raw and llm.template.source is None:
             raise InputError("this model has no chat template: use --raw")
         for turn in _turns() if prompt is None else [prompt]:

@@ -33,6 +33,7 @@ def serve(
     precision: options.Precision = "fast",
     deterministic: options.Deterministic = False,
     threads: options.Threads = None,
+    lora: options.Lora = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
     if api_key is not None and not api_key.strip():
@@ -62,6 +63,7 @@ def serve(
             max_sequences=parallel,
             threads=threads,
             chat_template=template,
+            lora=lora,
         ) as llm,
     ):
         address, port = listener.getsockname()[:2]

@@ -1,7 +1,8 @@
 """The architectures: one shared decoder, and a short file for each that holds its differences."""
 
-from nybble.models.loader import ARCHITECTURES, load, tensors_for, used_tensors
+from nybble.models.adapted import adapt
+from nybble.models.loader import ARCHITECTURES, load, outline, tensors_for, used_tensors
 from nybble.models.model import Model
 from nybble.nn import State
 
-__all__ = ["ARCHITECTURES", "Model", "State", "load", "tensors_for", "used_tensors"]
+__all__ = ["ARCHITECTURES", "Model", "State", "adapt", "load", "outline", "tensors_for", "used_tensors"]

@@ -9,7 +9,7 @@ from nybble.models.model import CacheShape, Model
 from nybble.models.rope import scaled_rope
 from nybble.models.settings import MAX_LAYERS, MAX_POSITIONS, Settings
 from nybble.models.weights import Weights
-from nybble.nn import Experts, FeedForward, Layer, Rope, SelfAttention
+from nybble.nn import FeedForward, Layer, Mixture, Rope, SelfAttention
 
 MAX_HEAD_SIZE = 1024
 MAX_EXPERTS = 4096
@@ -176,7 +176,7 @@ class Decoder:
 
     def experts(self, index: int, norm: Norm) -> Layer:
         router = self.weights.projection(f"blk.{index}.ffn_gate_inp", self.expert_count, self.width)
-        return Experts(norm, (router,), self.experts_used(index), self.expert_stack(index, norm))
+        return Mixture(norm, (router,), self.experts_used(index), self.expert_stack(index, norm))
 
     def experts_used(self, index: int) -> int:
         return self.settings.integer("expert_used_count", layer=index, most=self.expert_count)

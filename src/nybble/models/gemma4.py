@@ -13,7 +13,7 @@ from nybble.backends.records import Matrix, Norm, Projection
 from nybble.errors import FormatError
 from nybble.models.gemma3 import Gemma3
 from nybble.models.model import CacheShape
-from nybble.nn import Experts, Layer, Parallel, PostNorm, SelfAttention, Step
+from nybble.nn import Layer, Mixture, Parallel, PostNorm, SelfAttention, Step
 
 _OWED_RANGE = (2.0**-24, 2.0**8)  # keeps the stream's squares, and the norms' eps, well inside float32
 
@@ -72,7 +72,7 @@ class Gemma4(Gemma3):
         at, dense = f"blk.{index}", super().token_layer(index)
         if not self.expert_count:
             return dense
-        routed = Experts(
+        routed = Mixture(
             router_norm=self.reading(self.weights.vector(f"{at}.ffn_gate_inp.scale", self.width) / sqrt(self.width)),
             router=(Projection(self.weights.matrix(f"{at}.ffn_gate_inp.weight", self.expert_count, self.width)),),
             top=self.experts_used(index),

@@ -21,7 +21,7 @@ from nybble.models.phi3 import Phi3
 from nybble.models.qwen import Qwen2, Qwen3
 from nybble.models.qwen35 import Qwen35
 from nybble.models.settings import Settings
-from nybble.models.weights import Reader, Survey, Weights
+from nybble.models.weights import Outline, Reader, Survey, Weights
 from nybble.progress import progress
 
 ARCHITECTURES: dict[str, type[Decoder]] = {
@@ -52,10 +52,7 @@ _NOT_MODELS = {  # by general.type or general.architecture
 
 def load(file: File, backend: Backend, context: int | None = None) -> Model:
     """`context` is the most tokens that a sequence will have; some models change their RoPE or attention with it."""
-    try:
-        needed = sum(tensor.nbytes for tensor in used_tensors(file.metadata, file.tensors))
-    except FormatError as error:
-        raise type(error)(f"{file.path}: {error}") from None
+    needed = _checked_size(file)
     free = backend.free_memory()
     too_little = ResourceError(
         f"too little memory on {backend.device}: the weights of {file.path.name} take {needed / 1e6:,.0f} MB, "
@@ -69,6 +66,20 @@ def load(file: File, backend: Backend, context: int | None = None) -> Model:
             return _decoder(file.metadata, Reader(backend, file, advance), vocabulary, context).build()
     except (MemoryError, torch.OutOfMemoryError):  # reordered weights take a little more than the file's
         raise too_little from None
+
+
+def outline(file: File, context: int | None = None) -> Decoder:
+    """A decoder whose layers have all that `load` would give them but their matrices."""
+    _checked_size(file)
+    weights = Outline(backends.resolve("reference"), file)
+    return _decoder(file.metadata, weights, _vocabulary_size(file.metadata, file.tensors), context)
+
+
+def _checked_size(file: File) -> int:
+    try:
+        return sum(tensor.nbytes for tensor in used_tensors(file.metadata, file.tensors))
+    except FormatError as error:
+        raise type(error)(f"{file.path}: {error}") from None
 
 
 def used_tensors(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> list[TensorInfo]:

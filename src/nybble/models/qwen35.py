@@ -3,7 +3,7 @@
 from nybble.backends.records import DeltaNet, Norm
 from nybble.models.decoder import MAX_HEAD_SIZE
 from nybble.models.qwen import Qwen3
-from nybble.nn import DeltaNetLayer, Experts, Layer, Rope
+from nybble.nn import DeltaNetLayer, Layer, Mixture, Rope
 
 _MAX_TAPS = 16
 
@@ -54,4 +54,4 @@ class Qwen35(Qwen3):
         at = f"blk.{index}.ffn_gate_inp"
         router = self.weights.side_by_side({at: (self.expert_count, self.width), f"{at}_shexp": (self.width,)})
         shared = self.glu(index, norm, "_shexp", self.settings.integer("expert_shared_feed_forward_length"))
-        return Experts(norm, router, self.experts_used(index), self.expert_stack(index, norm), shared)
+        return Mixture(norm, router, self.experts_used(index), self.expert_stack(index, norm), shared)

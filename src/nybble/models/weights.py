@@ -11,9 +11,9 @@ from torch import Tensor
 from nybble import formats
 from nybble.backends import Backend
 from nybble.backends.records import Matrix, Projection
-from nybble.backends.reference.weights import decode
 from nybble.errors import FormatError, UnsupportedError
 from nybble.gguf import File, TensorInfo
+from nybble.nn.loading import dense
 
 Shape = tuple[int, ...]
 
@@ -121,6 +121,17 @@ class Survey(Weights):
             raise UnsupportedError(f"tensor {unused[0]!r}{others} would be left unused by this architecture")
 
 
+class Outline(Survey):
+    """Reads only a file's small tensors."""
+
+    def __init__(self, backend: Backend, file: File) -> None:
+        super().__init__(backend, file.tensors, file.tensors)
+        self.file = file
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return dense(self.file, name).view(shape)
+
+
 class Reader(Weights):
     """Moves a surveyed file's tensors to the back end, and lets go of each one's pages."""
 
@@ -129,7 +140,7 @@ class Reader(Weights):
         self.file, self.advance = file, advance
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        values = decode(torch.tensor(self.file.data(name)), self.file.tensors[name].format)
+        values = dense(self.file, name)
         self._finish(name)
         return values.view(shape).to(self.backend.device)
 

@@ -25,7 +25,7 @@ class FeedForward:
 
 
 @dataclass(frozen=True, eq=False)
-class Experts:
+class Mixture:
     router_norm: Norm
     router: tuple[Projection, ...]  # a logit for each expert, then one for the shared expert's gate
     top: int

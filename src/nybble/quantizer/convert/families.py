@@ -9,13 +9,12 @@ from torch import Tensor
 from nybble.errors import FormatError, UnsupportedError
 from nybble.models.decoder import MAX_HEAD_SIZE
 from nybble.models.settings import Settings
-from nybble.quantizer.convert.family import Family, Named
+from nybble.quantizer.convert.family import Family, Named, Reordering
 from nybble.quantizer.convert.sources import Source
 
 
-def _transposed(values: Tensor, axis: int, *grid: int) -> Tensor:
-    """Sees one axis as [..., a, b, c], and swaps a and b."""
-    return torch.unflatten(values, axis, (-1, *grid)).transpose(axis + 1, axis + 2).reshape(values.shape)
+def _role(name: str) -> str:
+    return name.split(".")[2 if name.startswith("blk.") else 0]
 
 
 def _plus_one(source: Source) -> Source:
@@ -34,10 +33,9 @@ class Llama(Family):
     def window(self) -> int:
         return 0 if self.config.value("model_type") == "llama" else super().window()
 
-    def converted(self, name: str, source: Source) -> Named:
-        if ".attn_q." in name or ".attn_k." in name:  # RoPE pairs a head's halves there, and neighbours here
-            source = source.map(lambda rows: _transposed(rows, 0, 2, self.head_size() // 2, 1))
-        return super().converted(name, source)
+    def reordering(self, name: str) -> Reordering | None:
+        """RoPE pairs a head's halves there, and neighbours here."""
+        return Reordering(0, (2, self.head_size() // 2, 1)) if ".attn_q." in name or ".attn_k." in name else None
 
 
 class Mistral3(Llama):
@@ -49,6 +47,7 @@ class Mistral3(Llama):
 class Granite(Llama):
     names: ClassVar = {
         **Family.names,
+        "block_sparse_moe.router": "ffn_gate_inp",
         "block_sparse_moe.router.layer": "ffn_gate_inp",
         "block_sparse_moe.input_linear": "ffn_gate_up_exps",
         "block_sparse_moe.output_linear": "ffn_down_exps",
@@ -117,25 +116,28 @@ class Qwen35(Qwen):
         }
 
     def converted(self, name: str, source: Source) -> Named:
-        role, size = name.split(".")[2 if name.startswith("blk.") else 0], self.config.integer("linear_value_head_dim")
+        role = _role(name)
         if role == "ssm_a":
             source = source.map(lambda logarithm: -logarithm.float().exp(), type="F32")
         elif role == "ssm_conv1d" and source.shape[1:2] == (1,):
             source = source.map(lambda taps: taps.flatten(1), shape=source.shape[:1] + source.shape[2:])
         elif role.endswith("norm") and role != "ssm_norm":
             source = _plus_one(source)
-
-        if role in ("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"):
-            source = source.map(lambda values: self._tiled(values, int(role == "ssm_out"), size))
-        elif role in ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):
-            source = source.map(lambda values: self._tiled(values, 0, 1))
         return super().converted(name, source)
 
-    def _tiled(self, values: Tensor, axis: int, size: int) -> Tensor:
+    def restored(self, name: str, values: Tensor) -> Tensor:
+        role = _role(name)
+        return (-values).log() if role == "ssm_a" else values - int(role.endswith("norm") and role != "ssm_norm")
+
+    def reordering(self, name: str) -> Reordering | None:
         """The axis ends with the value heads. Those of a key head are neighbours there, and take turns here."""
+        role, size = _role(name), self.config.integer("linear_value_head_dim")
+        if role in ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):
+            size = 1
+        elif role not in ("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"):
+            return None
         key_heads, heads = self.config.integer("linear_num_key_heads"), self.config.integer("linear_num_value_heads")
-        before, ours = values.tensor_split([values.shape[axis] - heads * size], axis)
-        return torch.cat([before, _transposed(ours, axis, key_heads, heads // key_heads, size)], axis)
+        return Reordering(int(role == "ssm_out"), (key_heads, heads // key_heads, size), only_at_end=True)
 
 
 class Gemma(Family):
@@ -182,6 +184,9 @@ class Gemma3(Gemma):
 
     def converted(self, name: str, source: Source) -> Named:
         return super().converted(name, _plus_one(source) if name.endswith("norm.weight") else source)
+
+    def restored(self, name: str, values: Tensor) -> Tensor:
+        return values - int(name.endswith("norm.weight"))
 
 
 class Gemma4(Gemma):

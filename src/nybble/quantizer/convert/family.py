@@ -3,7 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from math import prod
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
 
 from nybble.errors import FormatError, UnsupportedError
 from nybble.models.decoder import MAX_HEAD_SIZE
@@ -17,6 +21,22 @@ _PREFIX = re.compile(r"(?:model\.|language_model\.)*")
 _NOT_TEXT = re.compile(r"vis(ion|ual)|audio|embed_(vision|audio)|multi_modal|mtp\.|.*\.(inv_freq|activation_scale)$")
 _IN_LAYER = re.compile(r"layers\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(.*)")
+
+
+class Reordering(NamedTuple):
+    """Where a checkpoint sees an axis as [..., a, b, c], a GGUF file has a and b swapped."""
+
+    axis: int
+    grid: tuple[int, int, int]
+    only_at_end: bool = False  # what comes before the last a * b * c stays
+
+    def order(self, size: int) -> Tensor:
+        """For each of the file's indices, the checkpoint's."""
+        indices, start = torch.arange(size, device="cpu"), size - prod(self.grid) if self.only_at_end else 0
+        return torch.cat([indices[:start], indices[start:].view(-1, *self.grid).transpose(1, 2).flatten()])
+
+    def apply(self, values: Tensor) -> Tensor:
+        return values.index_select(self.axis, self.order(values.shape[self.axis]))
 
 
 class Family:
@@ -106,12 +126,16 @@ class Family:
     # Tensors
 
     def tensors(self, sources: Mapping[str, Source]) -> dict[str, Source]:
-        inner = {_PREFIX.sub("", name, count=1): source for name, source in sources.items()}
-        text = {name: source for name, source in inner.items() if not _NOT_TEXT.match(name)}
+        text = {inner: source for name, source in sources.items() if (inner := self.text_name(name))}
         tensors = dict(part for item in self.joined(text) for part in self.converted(self.renamed(item[0]), item[1]))
         if "output.weight" not in tensors and not self.config.flag("tie_word_embeddings", True):
             raise FormatError("tensor 'lm_head.weight' is missing, and config.json does not tie it to the embedding")
         return tensors | rope_parts(self.rope(), self.head_size(), self.context)[1]
+
+    def text_name(self, name: str) -> str | None:
+        """A tensor's name within the text model, if it belongs there."""
+        inner = _PREFIX.sub("", name, count=1)
+        return None if _NOT_TEXT.match(inner) else inner
 
     def joined(self, sources: dict[str, Source]) -> Named:
         """Experts that are stored one by one become a stack."""
@@ -146,7 +170,15 @@ class Family:
             for half, part in zip(("gate", "up"), self.gate_and_up(source.shape[axis]), strict=True):
                 yield name.replace("gate_up", half), source.rows(axis, part)
         else:
-            yield name, source
+            reordering = self.reordering(name)
+            yield name, source.map(reordering.apply) if reordering else source
+
+    def reordering(self, name: str) -> Reordering | None:
+        return None
+
+    def restored(self, name: str, values: Tensor) -> Tensor:
+        """Undoes the arithmetic of `converted`."""
+        return values
 
     def gate_and_up(self, rows: int) -> tuple[slice, slice]:
         return slice(rows // 2), slice(rows // 2, None)

@@ -59,10 +59,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_tensors(folder: Path) -> dict[str, Source]:
+def read_tensors(folder: Path, files: Sequence[Path] = ()) -> dict[str, Source]:
     """By the checkpoint's own names, with FP8 weights multiplied out."""
     tensors: dict[str, Source] = {}
-    for path in _weight_files(folder):
+    for path in files or _weight_files(folder):
         file = _open(path)
         for name in file.keys():  # noqa: SIM118 (it is not a mapping)
             if name in tensors:
