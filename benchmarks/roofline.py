@@ -78,7 +78,7 @@ def report_experts(backend: Backend) -> None:
 
 
 def report_sweep(backend: Backend) -> None:
-    counts = [1, 2, 3, 4, 5, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 384, 385]  # both sides of each change of tiles
+    counts = [1, 2, 3, 4, 5, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 384]  # both sides of each change of tiles
     rows = list(time_linear(backend, formats.named("Q4_K"), counts))
     print("\n| Q4_K: tokens |", " | ".join(map(str, counts)), "|\n|---" + "|--:" * len(counts) + "|")
     print("| us |", " | ".join(f"{row['us']:.0f}" for row in rows), "|")

@@ -30,7 +30,7 @@ from nybble.backends.gpu.target import Target, detect, power_of_two
 from nybble.formats import Format
 
 Regime = Literal["matvec", "matmul", "library"]
-LIBRARY_TOKENS = 385  # from here on, expanding the weights costs less than decoding them for each tile of tokens
+LIBRARY_TOKENS = 257  # from here on, expanding the weights costs less than decoding them for each tile of tokens
 
 
 @dataclass(frozen=True)

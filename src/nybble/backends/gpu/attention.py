@@ -50,10 +50,10 @@ def tiling(target: Target, g: Geometry, batch: Batch, itemsize: int, determinist
     programs, packed = tiles * g.kv_heads, g.hadamard > 1
 
     # Floats stream through shared memory, where the page table takes half of the stages, so five keep two tiles in
-    # flight. Packed rows pass through registers, and three programs on a processor hide their latency instead.
+    # flight. Packed rows pass through registers, and four programs on a processor hide their latency instead.
     deep = not packed and (rows + 6 * keys) * g.padded * itemsize < target.shared_memory
     stages = 1 if not deep else 3 if single and programs > 3 * target.processors else 5
-    wanted = (3 if packed else 1) * target.processors // programs
+    wanted = (4 if packed else 1) * target.processors // programs
     splits = 1 if deterministic else max(1, min(wanted, ceil_div(batch.pages.shape[1] * PAGE, LEAST_KEYS.value)))
     warps = 8 if rows * g.padded > 8192 or (single and not packed and programs <= target.processors) else 4
     skip_masks = rows >= 64 and not deterministic

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu.tuples import unstack
-from nybble.backends.gpu.vendor import fma2, halves, pick_bytes, twice
+from nybble.backends.gpu.vendor import fma2, halves, look_up, pick_bytes, twice
 from nybble.formats import layout
 from nybble.formats.layout import Layout
 
@@ -99,24 +99,24 @@ def _plane_quad(words: tl.tuple, QUAD: tl.constexpr, TO_BIT: tl.constexpr) -> tl
 
 
 @triton.jit
-def _grid_vector(w: Streams, units: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
+def _grid_vector(w: Streams, units: tl.tuple, INDEX: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     index = units[0][INDEX // 4] >> INDEX % 4 * 8 & 255
     if w.layout.index.count:
         index |= _field(units, w.layout.index.start, w.layout.index.width, INDEX) << 8
-    return tl.load(w.grid + index).to(tl.int32)
+    return look_up(w.grid, index, PTX)
 
 
 @triton.jit
-def _nibbles(w: Streams, units: tl.tuple, WORD: tl.constexpr) -> tl.tuple:
+def _nibbles(w: Streams, units: tl.tuple, WORD: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """Eight codes as places in the table: their low three bits, and a word whose bit 4n + 2 is the fourth of code n."""
     L: tl.constexpr = w.layout
     if L.kind == "table":
         levels, upper = units[0][WORD] & 0x77777777, units[0][WORD] >> 1
     else:
         if L.low_bytes == 4:
-            levels = _grid_vector(w, units, WORD)
+            levels = _grid_vector(w, units, WORD, PTX)
         else:
-            levels = _grid_vector(w, units, 2 * WORD) | _grid_vector(w, units, 2 * WORD + 1) << 16
+            levels = _grid_vector(w, units, 2 * WORD, PTX) | _grid_vector(w, units, 2 * WORD + 1, PTX) << 16
         if L.sign.count <= 4:
             upper = -_field(units, L.sign.start, L.sign.width, WORD % L.sign.count)
         else:
@@ -148,7 +148,7 @@ def quads(w: Streams, units: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
             codes += (word,)
     else:  # look up in both halves of the table, then choose between them
         for word in tl.static_range(4):
-            levels, upper = _nibbles(w, units, word)
+            levels, upper = _nibbles(w, units, word, PTX)
             choice = upper & 0x44444444 | 0x32103210
             for shift in tl.static_range(0, 32, 16):
                 first = pick_bytes(_table_word(L.table, 0), _table_word(L.table, 1), levels >> shift, PTX)

@@ -43,7 +43,8 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
     matrix = job.projections[0].matrix
     groups = matrix.shape[0] if job.routing else 1
     most = 32 if dtype == torch.float32 else 128 if target.shared_memory > 128 << 10 else 64
-    tokens = min(max(power_of_two(ceil_div(len(job.out), groups)), 16), most)
+    expected = ceil_div(3 * len(job.out), 2 * groups) if job.routing else len(job.out)  # some experts are busier
+    tokens = min(max(power_of_two(expected), 16), most)
     warps = 4 if tokens <= 64 else 8
     stages = max(1, min(3, target.shared_memory // (2 * tokens * CHUNK * dtype.itemsize)))
     unit_bytes = max(sum(layout_of(p.matrix.format).low_bytes for p in part) for part in job.parts)
@@ -111,13 +112,13 @@ def _multiply_part(
     if schedule is None:
         expert, rows, first = tl.zeros((), tl.int64), part.rows, tl.program_id(1) * T.tokens
         count = io.outputs - first
-        output = first + tl.minimum(slot, count - 1)
+        output = first + slot
     else:
         await_inputs(PTX)
         chosen, first, count = experts.read_tile(schedule, tl.program_id(1))
         known = chosen < io.experts
         expert, rows = tl.where(known, chosen, 0).to(tl.int64), tl.where(known, part.rows, 0)
-        output = tl.load(schedule.visits + first + tl.minimum(slot, count - 1), count > 0, 0)
+        output = tl.load(schedule.visits + first + slot, slot < count, 0)
 
     if count > 0:
         first_row, rows_left = expert * part.rows + program * ROWS, rows - program * ROWS
@@ -129,7 +130,7 @@ def _multiply_part(
         for step in range(begin, end):
             wanted = tl.where(step + 1 < end, rows_left, 0)
             following = _load_step(part, first_row, wanted, step + 1, units, T.warps)
-            x_tile = tl.load(x + step * 128)
+            x_tile = tl.load(x + step * 128, slot < count, 0.0)
             total = _accumulate(total, part.factors[0].w, current[0], x_tile, T, PTX)
             if ACTIVATION is not None:
                 up = _accumulate(up, part.factors[1].w, current[1], x_tile, T, PTX)
@@ -161,16 +162,15 @@ def _matmul(
 
 def run(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> None:
     tiles, splits = tiling(job, target, dtype, operands, deterministic)
-    matrix, device = job.projections[0].matrix, job.x.device
+    matrix = job.projections[0].matrix
     programs = [ceil_div(part[0].matrix.rows, 16 * tiles.warps) for part in job.parts]
     schedule = job.routing and experts.schedule(target, job.routing, matrix.shape[0], tiles.tokens)
     grid = (sum(programs), len(schedule.tiles) if schedule else ceil_div(len(job.out), tiles.tokens), splits)
     meeting = None
     if tiles.split:
-        sums = (grid[0] * grid[1], splits, len(job.parts[0]), 16 * tiles.warps, tiles.tokens)
-        meeting = Splits(
-            job.x.new_empty(sums, dtype=torch.float32), torch.empty(sums[0], dtype=torch.int32, device=device)
-        )
+        arrivals = job.x.new_empty(grid[0] * grid[1], dtype=torch.int32)
+        shape = (len(arrivals), splits, len(job.parts[0]), 16 * tiles.warps, tiles.tokens)
+        meeting = Splits(job.x.new_empty(shape, dtype=torch.float32), arrivals)
 
     padded = ceil_div(matrix.columns, CHUNK) * CHUNK
     x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, counters=meeting and meeting.arrivals)

@@ -32,6 +32,19 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor, PTX: tl.cons
     return picked
 
 
+@triton.jit
+def look_up(table: tl.tensor, index: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Entries of a small, constant table. Before a dot, Triton would send an ordinary load through shared memory."""
+    if PTX:
+        LOAD: tl.constexpr = (
+            "ld.global.nc.u16 $0, [$1];" if table.dtype.element_ty == tl.int16 else "ld.global.nc.u32 $0, [$1];"
+        )
+        entries = tl.inline_asm_elementwise(LOAD, "=r,l", [table + index], tl.int32, True, 1)
+    else:
+        entries = tl.load(table + index).to(tl.int32)
+    return entries
+
+
 # Pairs of 16-bit floats in a word, from sm_80 on. Their twin is the same arithmetic in float32.
 
 
