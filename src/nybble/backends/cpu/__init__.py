@@ -38,6 +38,9 @@ class CpuBackend(Backend):
     def dequantize(self, matrix: r.Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
         return weights.dequantize(self.isa, matrix).to(dtype)
 
+    def dequantize_rows(self, matrix: r.Matrix, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
+        return self.dequantize(weights.some_rows(matrix, expert, rows), dtype)
+
     def embedding(self, ids: Tensor, matrix: r.Matrix, scale: float = 1.0) -> Tensor:
         return weights.embedding(self.isa, ids, matrix, scale)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nybble.backends.cpu import maths
-from nybble.backends.cpu.isa import Avx2, Isa
+from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import Array, Lanes, Pointer, Record, loop, when
 from nybble.backends.cpu.launch import Fixed, Launch
 from nybble.backends.cpu.panels import QUADS, groups_in, has_offsets
@@ -68,7 +68,7 @@ def coding_for(isa: Isa, layout: Layout, precision: Precision) -> Coding:
     centre = (layout.largest + 1) // 2 if has_offsets(layout) and layout.largest > 15 else int(layout.zero)
     method = "unsigned" if isa.unsigned_weights else "signed"
     coding = Coding(method, groups, QUADS // groups, centre, has_offsets(layout) or centre != layout.zero)
-    if method != "signed" or not isinstance(isa, Avx2):
+    if not isa.has_pairs:
         return coding
 
     # What int16 can hold. ggml gives 256 activations one scale where the weights have such blocks, so there a scale

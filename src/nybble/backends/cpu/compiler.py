@@ -33,8 +33,7 @@ def address_of(routine: Routine, isa: Isa, *constants: Hashable) -> int:
         if name not in _LOADED:
             path = cache_dir() / "cpu" / _fingerprint() / name
             code = _read(path) or _write(path, target(isa).emit_object(optimized(name, routine, isa, *constants)))
-            library = binding.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
-            _LOADED[name] = library.link(_linker(), name)
+            _LOADED[name] = _link(name, code)
         return int(_LOADED[name][name])
 
 
@@ -76,6 +75,11 @@ def target(isa: Isa) -> Any:
     return binding.Target.from_triple(f"{machine}-{system}").create_target_machine(
         processor, features, opt=3, reloc="pic", codemodel="small"
     )
+
+
+def _link(name: str, code: bytes) -> Any:
+    library = binding.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
+    return library.link(_linker(), name)
 
 
 @cache

@@ -40,14 +40,18 @@ class Isa:
     register_bytes: ClassVar[int] = 16
     tile: ClassVar[int] = 2  # how many vectors of 16 sums the registers hold, beside their operands
     unsigned_weights: ClassVar[bool] = False  # what `dot4` takes
+    has_pairs: ClassVar[bool] = False  # whether to prefer `dot2` and `add_pairs`, which it then has
 
     def runs_here(self) -> bool:
         return self.machine in ("", HOST) and _host_features().issuperset(self.features)
 
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
         """To each int32 lane, adds the products of four bytes of weights with four signed bytes."""
-        products = ((weights.widen(I16) if self.unsigned_weights else weights.to(I16)) * x.to(I16)).to(I32)
-        return sum((products[byte::4] for byte in range(4)), sums)
+        words = weights.view(I16)
+        factors = (words & 255, words >> 8) if self.unsigned_weights else _halves(words)
+        for factor, numbers in zip(factors, _halves(x.view(I16)), strict=True):
+            sums = sum(_halves((factor * numbers).view(I32)), sums)
+        return sums
 
     def lookup(self, table: Sequence[int], nibbles: Value) -> Value:
         """Bytes below 16 pick bytes of the table."""
@@ -86,6 +90,12 @@ class Isa:
         return concat([instruction(*registers) for registers in zip(*pieces, strict=True)])
 
 
+def _halves(x: Value) -> tuple[Value, Value]:
+    """The low and the high half of each lane, as signed numbers. Shifts are cheaper than shuffles everywhere."""
+    bits = 4 * size_of(x.dtype)
+    return (x << bits).signed_shift(bits), x.signed_shift(bits)
+
+
 class _Extended(Isa):
     """With instructions for float16."""
 
@@ -97,7 +107,7 @@ class _Extended(Isa):
 
 
 class Avx2(_Extended):
-    name, machine, register_bytes, tile = "avx2", "x86_64", 32, 6
+    name, machine, register_bytes, tile, has_pairs = "avx2", "x86_64", 32, 6, True
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c", "bmi", "bmi2")
 
     def dot2(self, weights: Value, x: Value) -> Value:
@@ -133,7 +143,7 @@ class Avx2(_Extended):
 
 
 class AvxVnni(Avx2):
-    name, unsigned_weights = "avx-vnni", True
+    name, unsigned_weights, has_pairs = "avx-vnni", True, False
     features = (*Avx2.features, "avxvnni")
 
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:

@@ -63,7 +63,7 @@ class Launch:
             return "array", argument.dtype, argument.ndim
         if isinstance(argument, list):
             return "list", *map(self._flatten, argument)
-        fields = argument._asdict() if isinstance(argument, tuple) else vars(argument)
+        fields = argument._asdict() if hasattr(argument, "_asdict") else vars(argument)
         return "record", tuple(fields), *map(self._flatten, fields.values())
 
 

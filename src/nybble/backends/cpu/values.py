@@ -52,6 +52,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", swapped=True)
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __lshift__, __rlshift__, __rshift__ = _operator("shl"), _operator("shl", swapped=True), _operator("lshr")
+    signed_shift = _operator("ashr")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]

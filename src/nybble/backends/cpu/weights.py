@@ -158,6 +158,12 @@ def dequantize(isa: Isa, matrix: Matrix) -> Tensor:
     return out.view(matrix.shape)
 
 
+def some_rows(matrix: Matrix, expert: int, rows: range) -> Matrix:
+    """A view; `rows` starts a panel."""
+    panels = matrix.streams[0][expert, None, rows.start // ROWS : -(-rows.stop // ROWS)]
+    return Matrix(matrix.format, (len(rows), matrix.columns), (panels,))
+
+
 def embedding(isa: Isa, ids: Tensor, matrix: Matrix, scale: float) -> Tensor:
     out = empty(len(ids), matrix.columns)
     run(isa, [Launch(isa, _embedding, len(ids), _decoder(isa, matrix), ids, matrix.rows, float(scale), out)])
