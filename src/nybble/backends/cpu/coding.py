@@ -66,8 +66,8 @@ def coding_for(isa: Isa, layout: Layout, precision: Precision) -> Coding:
         return Coding()
     groups = groups_in(layout)
     centre = (layout.largest + 1) // 2 if has_offsets(layout) and layout.largest > 15 else int(layout.zero)
-    method = "unsigned" if isa.unsigned_weights else "signed"
-    coding = Coding(method, groups, QUADS // groups, centre, has_offsets(layout) or centre != layout.zero)
+    offsets = has_offsets(layout) or centre != layout.zero
+    coding = Coding("unsigned" if isa.unsigned_weights else "signed", groups, QUADS // groups, centre, offsets)
     if not isa.has_pairs:
         return coding
 

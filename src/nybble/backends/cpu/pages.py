@@ -6,6 +6,7 @@ each slot, and values in strips of 16 dimensions. A slot's bytes are its own: wr
 
 from dataclasses import dataclass
 from itertools import pairwise
+from math import sqrt
 from typing import NamedTuple
 
 from nybble.backends.cache_codes import FLOAT_TYPES, LEVELS, rotation_size
@@ -102,7 +103,7 @@ class CodedPages(FloatPages):
         for distance in (1 << level for level in range(size.bit_length() - 1)):
             signs = vector([-1 if lane & distance else 1 for lane in range(x.lanes)], I32).to(F32)
             x = x[[lane ^ distance for lane in range(x.lanes)]] + x * signs
-        return x * size**-0.5
+        return x * sqrt(1 / size)
 
     def write(self, kind: int, page: Pointer, slot: Value, head: Array) -> None:
         for unit in loop(self.width // UNIT):

@@ -1,6 +1,7 @@
 """Gated DeltaNet, a token at a time: the same arithmetic however a sequence is cut into steps."""
 
 from math import gcd
+from typing import cast
 
 from torch import Tensor
 
@@ -42,7 +43,7 @@ def _input(qkv: Array, history: Array, batch: Record, sequence: Value, token: Va
         value.value = qkv[token, part]
     with when((token < start) & (batch.positions[start] > 0)):
         value.value = history[batch.slots[sequence], history.shape[1] + token - start, part]
-    return value.value
+    return cast(Value, value.value)
 
 
 def _convolve(
