@@ -1,4 +1,7 @@
+import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -96,6 +99,20 @@ def test_the_backward_pass_asks_for_a_chunk_at_a_time_and_keeps_none(device, sma
     y.sum().backward(retain_graph=True)
     assert not saved
     assert [(rows, chunk()) for rows, chunk in chunks] == [(64, None), (64, None), (22, None)]
+
+
+def test_single_tokens_give_the_bits_of_a_batch_on_any_thread_and_let_go_of_the_weight():
+    w, x, bias = weights("Q8_0", 150, 96, device="cpu"), randn(200, 96), randn(150)
+    with torch.inference_mode():
+        assert torch.equal(ops.linear(x[0], w, bias), ops.linear(x, w, bias)[0])
+    assert torch.equal(ops.linear(x[1], w, precision="f32"), ops.linear(x, w, precision="f32")[1])
+    with ThreadPoolExecutor(3) as pool:
+        for each in (map, pool.map):
+            assert torch.equal(torch.stack(list(each(partial(ops.linear, w=w), x))), ops.linear(x, w))
+    stream = weakref.ref(w.matrix.streams[0])
+    del w
+    gc.collect()
+    assert stream() is None
 
 
 def test_opcheck(device):

@@ -72,6 +72,12 @@ def test_hooks_hidden_states_tying_and_narrow_activations(device, tmp_path):
     assert error(out.logits[0].detach(), engines_logits(path)) < 2e-3  # every activation has 8 bits
 
 
+def test_a_whole_mixture_compiles_into_one_graph(device, tmp_path):
+    path = tiny_model(tmp_path / "model.gguf", "granitemoe", type="Q8_0", settings=HEADS | {"block_count": 1})
+    model = nybble.to_transformers(path, device, torch.float32, "f32")
+    assert_match(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), engines_logits(path))
+
+
 @pytest.mark.parametrize(
     ("architecture", "settings", "types", "message"),
     [

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nybble.backends.records import Activation, Precision
 from nybble.errors import InputError
-from nybble.ops import registered
+from nybble.ops import registered, replay
 from nybble.ops.checks import FLOATS, INTEGERS, check_choice, check_tensor, check_weights, is_watched
 from nybble.tensor import QTensor
 
@@ -22,8 +22,14 @@ def linear(x: Tensor, w: QTensor, bias: Tensor | None = None, *, precision: Prec
         check_tensor("bias", bias, FLOATS, w.device)
         if bias.shape != w.shape[:1]:
             raise InputError(f"bias has shape {tuple(bias.shape)}, but w has {w.shape[0]} rows")
-    run = registered.linear_op if is_watched(rows, bias) else registered.linear
-    return run(rows, [*w.matrix.streams], w.signature, bias, None, precision).view(*x.shape[:-1], w.shape[0])
+    if is_watched(rows, bias):
+        y = registered.linear_op(rows, [*w.matrix.streams], w.signature, bias, None, precision)
+    elif rows.is_cpu and rows.shape[0] == 1:
+        y = replay.matvec(rows, w, bias, precision)
+    else:
+        y = registered.linear(rows, [*w.matrix.streams], w.signature, bias, None, precision)
+    result: Tensor = y.view(*x.shape[:-1], w.shape[0])
+    return result
 
 
 def experts(x: Tensor, w: QTensor, ids: Tensor, *, precision: Precision = "fast") -> Tensor:
