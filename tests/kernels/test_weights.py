@@ -56,6 +56,12 @@ def test_slices_by_experts_rows_and_column_blocks(backend):
         w[0, :, :128]
 
 
+def test_some_rows_of_one_expert(backend):
+    matrix = random_matrix("Q4_K", 3, 150, 256)
+    rows = backend.dequantize_rows(moved(matrix, backend), 2, range(64, 150), torch.float32)
+    assert torch.equal(rows.cpu(), REFERENCE.dequantize(matrix)[2, 64:])
+
+
 def test_large_ids_do_not_wrap_into_range(backend):
     w = QTensor.from_bytes(random_bytes("Q8_0", (4, 96)), "Q8_0", (4, 96), backend)
     rows = ops.embedding(torch.tensor([[1, 2**32 + 1]], device=backend.device), w)

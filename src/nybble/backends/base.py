@@ -60,9 +60,9 @@ class Backend(ABC):
     def dequantize(self, matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
         """In float32, exactly what ggml decodes."""
 
+    @abstractmethod
     def dequantize_rows(self, matrix: Matrix, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
         """[len(rows), K] of one expert (0 without experts), and no other row. `rows` starts at a multiple of 64."""
-        return self.dequantize(matrix, dtype).view(-1, matrix.rows, matrix.columns)[expert, rows.start : rows.stop]
 
     @abstractmethod
     def embedding(self, ids: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:

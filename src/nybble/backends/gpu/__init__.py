@@ -57,6 +57,10 @@ class GpuBackend(Backend):
         weights.expand(self.target, matrix, out.flatten(0, -2))
         return out
 
+    def dequantize_rows(self, matrix: r.Matrix, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
+        out = self._empty(len(rows), matrix.columns, dtype=dtype)
+        return weights.expand(self.target, matrix, out, first_row=expert * matrix.rows + rows.start)
+
     def embedding(self, ids: Tensor, matrix: r.Matrix, scale: float = 1.0) -> Tensor:
         return weights.expand(self.target, matrix, self._empty(len(ids), matrix.columns), ids=ids, scale=scale)
 

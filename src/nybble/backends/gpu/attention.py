@@ -22,7 +22,7 @@ from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import PAGE, Attention, Batch, KVCache
 
-LEAST_KEYS = tl.constexpr(256)  # for a program, when they are split: fewer would not repay the merge
+LEAST_KEYS = tl.constexpr(128)  # for a program, when they are split: fewer would not repay the merge
 _OPERANDS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 

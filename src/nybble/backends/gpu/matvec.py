@@ -36,12 +36,14 @@ class Tiling:
 
 
 def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
-    matrix = job.projections[0].matrix
-    int8 = quantize_activations and all(layout_of(p.matrix.format).kind != "float" for p in job.projections)
+    matrix, layouts = job.projections[0].matrix, [layout_of(p.matrix.format) for p in job.projections]
+    int8 = quantize_activations and all(layout.kind != "float" for layout in layouts)
     tokens = min(power_of_two(len(job.out)), MOST_TOKENS) if int8 and not job.routing else 1
     units = max(8, power_of_two(units_of(matrix)))
-    # A unit's activations take 10 registers as int8 and 32 as floats. Depth saves sums across threads.
-    depth = max(min(4 if int8 else 1, units // 8), units // 512)
+    # Depth saves sums across threads, as far as the registers go: a unit's activations take 10 as int8, 32 as floats.
+    costly = any(layout.kind == "table" or layout.low_bytes + layout.high_bytes > 16 for layout in layouts)
+    depth = 1 if not int8 else 2 if job.activation and costly else 4
+    depth = max(min(depth, units // 8), units // 512)
     lanes = units // depth
     threads = max(lanes, 256)
     # About 64 bytes a thread in flight cover the latency of memory.
