@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import nybble
 from nybble import formats
 from nybble.backends.records import Matrix, Norm, Projection, Routing
 from tests.support.kernels import (
@@ -14,6 +15,7 @@ from tests.support.kernels import (
     randn,
     random_matrix,
 )
+from tests.support.models import tiny_model
 
 
 @pytest.mark.parametrize(
@@ -53,6 +55,19 @@ def test_each_precision_is_told_apart():
 def test_more_visits_than_a_grid_has_layers(tokens):
     routing, stack = Routing(randn(tokens, 16).topk(8).indices.int()), Projection(random_matrix("Q8_0", 16, 8, 96))
     assert_matches_reference(gpu(), "linear", randn(tokens, 96), [stack], routing=routing)
+
+
+@needs_card
+@pytest.mark.parametrize("kv_type", ["f16", "q4_0"])
+def test_a_whole_model_runs_on_the_portable_path(tmp_path, monkeypatch, kv_type):
+    """As on an Intel GPU: no vendor instruction, dependent launch or graph."""
+    path, tokens = tiny_model(tmp_path / "m.gguf", "llama", type="Q8_0"), list(range(3, 43))
+    expected = nybble.load(path, gpu(), kv_type=kv_type).logits(tokens)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
+    llm = nybble.load(path, gpu(portable=True), kv_type=kv_type)
+    assert llm.backend.target.ptx == 0
+    assert error(llm.logits(tokens), expected) < 0.01
+    assert len(llm.generate(tokens, max_tokens=4, ignore_eos=True).tokens) == 4
 
 
 def zeros_but_for(backend, shape, rows):
