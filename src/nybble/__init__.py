@@ -8,6 +8,7 @@ from nybble.errors import Error, FormatError, InputError, ResourceError, Unsuppo
 if TYPE_CHECKING:
     from nybble import nn as nn
     from nybble import ops as ops
+    from nybble.encoding import quantize as quantize
     from nybble.engine import Completion as Completion
     from nybble.engine import Sampling as Sampling
     from nybble.file import open as open
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from nybble.llm import LLM as LLM
     from nybble.llm import load as load
     from nybble.quantizer.pipeline import quantize_model as quantize_model
-    from nybble.quantizer.tensors import quantize as quantize
     from nybble.source import load_tokenizer as load_tokenizer
     from nybble.tensor import QTensor as QTensor
 
@@ -25,7 +25,7 @@ _HOMES = {
     "Completion": "nybble.engine",
     "LLM": "nybble.llm",
     "QTensor": "nybble.tensor",
-    "quantize": "nybble.quantizer.tensors",
+    "quantize": "nybble.encoding",
     "quantize_model": "nybble.quantizer.pipeline",
     "Sampling": "nybble.engine",
     "export_lora": "nybble.interop.adapters",

@@ -21,12 +21,6 @@ _COMPANIONS = _TOKENIZERS | {
 }
 
 
-def cache_dir() -> Path:
-    """Where converted models and compiled kernels are kept: $NYBBLE_CACHE, or nybble in the user's cache folder."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nybble"
-    return Path(os.environ.get("NYBBLE_CACHE") or default).expanduser()
-
-
 def resolve(model: str | os.PathLike[str]) -> Path:
     """A local GGUF file (the first shard, if split) or safetensors folder for a path, "org/repo" or "org/repo:TAG".
 

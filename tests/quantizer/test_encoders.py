@@ -6,7 +6,7 @@ import torch
 
 import nybble
 from nybble import backends, formats
-from nybble.quantizer.tensors import encode_rows
+from nybble.encoding.tensors import encode_rows
 from tests.support.vectors import GGML
 
 every_format = pytest.mark.parametrize("format", formats.QUANTIZED, ids=lambda format: format.name)

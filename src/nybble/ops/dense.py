@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nybble import backends, formats
 from nybble.backends.reference import attention, linear
+from nybble.encoding import quantize
 from nybble.errors import InputError
 from nybble.formats import Format
 from nybble.ops.checks import FLOATS, INTEGERS, check_tensor, is_watched
@@ -62,9 +63,6 @@ def copy(
         raise InputError(f"target is a {type(target).__name__}, and must be a torch.Tensor, a dtype or a format")
     if isinstance(source, QTensor) and source.format == formats.named(target):
         return QTensor.from_bytes(source.file_rows(), target, shape, source.backend)
-
-    from nybble.quantizer.tensors import quantize
-
     device = source.backend if isinstance(source, QTensor) else source.device
     return quantize(_values(source).reshape(shape).float(), target, device=device)
 

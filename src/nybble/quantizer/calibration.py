@@ -18,13 +18,13 @@ from nybble import formats, gguf
 from nybble.backends import Backend
 from nybble.backends.records import Matrix, Routing
 from nybble.backends.reference.linear import normalize
+from nybble.encoding.tensors import check_range
 from nybble.errors import FormatError, ResourceError
 from nybble.gguf import TensorInfo
 from nybble.models import Model
 from nybble.progress import progress
 from nybble.quantizer import feedback
 from nybble.quantizer.observer import Observer, run, text_chunks, visits
-from nybble.quantizer.tensors import check_range
 from nybble.text import Tokenizer
 
 CHUNK = 512

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from nybble.backends import Backend
+from nybble.encoding.encoder import Encoder, Line, half_fields
+from nybble.encoding.tensors import normalized
 from nybble.formats import Format
-from nybble.quantizer.encoder import Encoder, Line, half_fields
-from nybble.quantizer.tensors import normalized
 
 
 class Inputs(NamedTuple):

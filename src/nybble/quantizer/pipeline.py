@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from nybble import backends, formats, gguf
 from nybble.backends import Backend, Device
+from nybble.encoding.tensors import check_range, encode_rows, row_ranges
 from nybble.errors import FormatError, InputError
 from nybble.gguf import TensorInfo
 from nybble.progress import progress
 from nybble.quantizer.importance import ImportanceMatrix
 from nybble.quantizer.recipes import find_recipe, fitted, is_quantisable, needs_importance, wishes
 from nybble.quantizer.source import floats, open_source
-from nybble.quantizer.tensors import check_range, encode_rows, row_ranges
 
 PathLike = str | os.PathLike[str]
 

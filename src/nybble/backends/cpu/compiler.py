@@ -15,7 +15,7 @@ from llvmlite import binding, ir
 from nybble.backends.cpu.isa import HOST, Isa
 from nybble.backends.cpu.language import VOID, Pointer
 from nybble.backends.cpu.values import BUILDER, I64, Value
-from nybble.hub import cache_dir
+from nybble.cache_folder import cache_dir
 
 Routine = Callable[..., None]
 

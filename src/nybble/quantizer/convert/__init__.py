@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from nybble import gguf, hub
+from nybble import gguf
+from nybble.cache_folder import cache_dir
 from nybble.errors import FormatError, InputError, ResourceError
 from nybble.progress import progress
 from nybble.quantizer.convert.checkpoint import Checkpoint, model_name
@@ -54,12 +55,13 @@ def _encoded(checkpoint: Checkpoint, tensor: gguf.TensorInfo) -> Iterator[NDArra
 
 def cached_gguf(folder: Path, type: str = "Q8_0", write: Callable[[Path, Path, str], object] = convert) -> Path:
     """The result of `write(folder, out, type)`. It is made again, and replaced, when the folder or nybble changes."""
-    folder, cache = folder.resolve(), hub.cache_dir() / "models"
+    folder, cache = folder.resolve(), cache_dir() / "models"
     name = re.sub(r"[^\w.-]", "_", f"{model_name(folder):.40}-{type}")
     home = cache / f"{name}-{_digest(folder)}"
     try:
         sources = [(path.name, _identity(path)) for path in sorted(folder.iterdir()) if path.suffix in _SOURCES]
-        code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+        packages = (Path(__file__).parents[2] / name for name in ("quantizer", "encoding"))
+        code = [path.read_bytes() for package in packages for path in sorted(package.rglob("*.py"))]
         out = home / f"{name}-{_digest((sources, code))}.gguf"
         if not out.exists():
             home.mkdir(parents=True, exist_ok=True)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from nybble import backends, formats
 from nybble.backends import Backend, Device
+from nybble.encoding.encoder import Encoder
 from nybble.errors import InputError
 from nybble.formats import Format, Plain
-from nybble.quantizer.encoder import Encoder
 from nybble.tensor import QTensor
 
 _LEAST_IMPORTANCE = 1e-6  # of the mean: a column that no input ever reached still keeps its rough value
