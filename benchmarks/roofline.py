@@ -120,7 +120,7 @@ def plot(results: Path, image: Path, terabytes: float = 3.16, teraflops: float =
     for tokens in cases.REGIME_TOKENS:
         work = 2 * tokens * prod(cases.TIMED_SHAPE)
         for is_library, style in (
-            (False, {"s": 14, "label": f"{tokens} tokens"}),
+            (False, {"s": 14, "label": f"tokens: {tokens}"}),
             (True, {"marker": "x", "c": "black"}),
         ):
             rows = [row for row in saved["rows"] if row["tokens"] == tokens and (row["name"] == "cuBLAS") == is_library]

@@ -57,17 +57,16 @@ def test_more_visits_than_a_grid_has_layers(tokens):
     assert_matches_reference(gpu(), "linear", randn(tokens, 96), [stack], routing=routing)
 
 
-@needs_card
-@pytest.mark.parametrize("kv_type", ["f16", "q4_0"])
-def test_a_whole_model_runs_on_the_portable_path(tmp_path, monkeypatch, kv_type):
+def test_a_whole_model_runs_on_the_portable_path(tmp_path, monkeypatch):
     """As on an Intel GPU: no vendor instruction, dependent launch or graph."""
-    path, tokens = tiny_model(tmp_path / "m.gguf", "llama", type="Q8_0"), list(range(3, 43))
-    expected = nybble.load(path, gpu(), kv_type=kv_type).logits(tokens)
+    path, tokens = tiny_model(tmp_path / "m.gguf", "llama"), [3, 9, 27, 81, 243]
+    backend = gpu(portable=True, precision="f32")
     monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
-    llm = nybble.load(path, gpu(portable=True), kv_type=kv_type)
+    llm, reference = (nybble.load(path, device, kv_type="f32") for device in (backend, "reference"))
     assert llm.backend.target.ptx == 0
-    assert error(llm.logits(tokens), expected) < 0.01
-    assert len(llm.generate(tokens, max_tokens=4, ignore_eos=True).tokens) == 4
+    assert error(llm.logits(tokens), reference.logits(tokens)) < 1e-6
+    greedy = {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
+    assert llm.generate(tokens, **greedy).tokens == reference.generate(tokens, **greedy).tokens
 
 
 def zeros_but_for(backend, shape, rows):
