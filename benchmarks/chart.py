@@ -16,7 +16,7 @@ def main() -> None:
     axes.bar_label(bars, [f"{row[4]}×   {row[3]} tokens/s" for row in rows], padding=4, fontsize=9)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
-    axes.margins(x=0.35, y=0.01)
+    axes.margins(x=0.5, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("times llama.cpp's speed, on an H100")
     figure.savefig(DOCS / "speed.png", dpi=100)
