@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 import nybble
+from nybble import gguf
 from nybble.cli import main
 from tests.support.engine import load_scripted
 from tests.support.models import tiny_model
@@ -46,10 +47,14 @@ def test_help_loads_nothing_slow():
 
 
 @pytest.mark.parametrize("words", [["run"], ["bench"], ["perplexity", "-f", __file__]])
-def test_a_bad_file_is_refused_before_pytorch_loads(words):
+@pytest.mark.parametrize("cause", ["not a GGUF file", "'mamba' is not supported"])
+def test_a_bad_file_is_refused_before_pytorch_loads(words, cause, tmp_path):
+    gguf.write(tmp_path / "m.gguf", {"general.architecture": "mamba"}, [], iter([]))
+    path = tmp_path / "m.gguf" if "mamba" in cause else __file__
     code = "import sys, atexit, nybble.cli; atexit.register(lambda: print('torch' in sys.modules)); nybble.cli.main()"
-    result = subprocess.run([sys.executable, "-c", code, *words, __file__], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", code, *words, path], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "False\n", 1)
+    assert cause in result.stderr
 
 
 def test_run_prints_the_reply_alone(command, model, llm, tmp_path):

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from nybble.errors import InputError
+from nybble.architectures import architecture_of
+from nybble.errors import FormatError, InputError
 
 if TYPE_CHECKING:
     from nybble.gguf import File
@@ -37,7 +38,12 @@ def open_model(model: str) -> "File":
     """Call it before anything imports PyTorch, so that a bad file is refused at once."""
     from nybble import source
 
-    return source.open_model(model)
+    file = source.open_model(model)
+    try:
+        architecture_of(file.metadata)
+    except FormatError as error:
+        raise type(error)(f"{file.path}: {error}") from None
+    return file
 
 
 def read_text(path: Path) -> str:

@@ -1,53 +1,21 @@
 """Loads a GGUF file as a model, after refusing from its header alone whatever can be refused."""
 
 from collections.abc import Collection, Mapping
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
 from nybble import backends
+from nybble.architectures import ARCHITECTURES, architecture_of
 from nybble.backends import Backend
-from nybble.errors import FormatError, ResourceError, UnsupportedError
+from nybble.errors import FormatError, ResourceError
 from nybble.gguf import File, TensorInfo
 from nybble.models.decoder import Decoder
-from nybble.models.gemma3 import Gemma3
-from nybble.models.gemma4 import Gemma4
-from nybble.models.gpt_oss import GptOss
-from nybble.models.granite import Granite
-from nybble.models.llama import Llama
-from nybble.models.mistral3 import Mistral3
 from nybble.models.model import Model
-from nybble.models.phi3 import Phi3
-from nybble.models.qwen import Qwen2, Qwen3
-from nybble.models.qwen35 import Qwen35
 from nybble.models.settings import Settings
 from nybble.models.weights import Outline, Reader, Survey, Weights
 from nybble.progress import progress
-
-ARCHITECTURES: dict[str, type[Decoder]] = {
-    "gemma3": Gemma3,
-    "gemma4": Gemma4,
-    "gpt-oss": GptOss,
-    "granite": Granite,
-    "granitemoe": Granite,
-    "llama": Llama,
-    "mistral3": Mistral3,
-    "phi3": Phi3,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen35": Qwen35,
-    "qwen35moe": Qwen35,
-    "qwen3moe": Qwen3,
-}
-
-_NOT_MODELS = {  # by general.type or general.architecture
-    "adapter": "a LoRA adapter",
-    "clip": "a vision or audio projector",
-    "controlvector": "a control vector",
-    "imatrix": "an importance matrix",
-    "mmproj": "a vision or audio projector",
-    "projector": "a vision or audio projector",
-}
 
 
 def load(file: File, backend: Backend, context: int | None = None) -> Model:
@@ -84,7 +52,7 @@ def _checked_size(file: File) -> int:
 
 def used_tensors(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> list[TensorInfo]:
     """Those that the model would read. Raises if anything about them or the metadata would keep it from running."""
-    _architecture(metadata)
+    architecture_of(metadata)
     survey = Survey(backends.resolve("reference"), tensors, tensors)
     decoder = _decoder(metadata, survey, _vocabulary_size(metadata, tensors))
     decoder.build()
@@ -96,24 +64,14 @@ def used_tensors(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo])
 def tensors_for(metadata: Mapping[str, Any], optional: Collection[str] = ()) -> list[TensorInfo]:
     """The tensors, as F32, that a file with this metadata needs, and those of `optional` that it has a use for."""
     survey = Survey(backends.resolve("reference"), optional, None)
-    _decoder(metadata, survey, metadata[f"{_architecture(metadata)}.vocab_size"]).build()
+    _decoder(metadata, survey, metadata[f"{architecture_of(metadata)}.vocab_size"]).build()
     return list(survey.wanted.values())
 
 
 def _decoder(metadata: Mapping[str, Any], weights: Weights, vocabulary: int, context: int | None = None) -> Decoder:
-    name = _architecture(metadata)
-    return ARCHITECTURES[name](Settings(metadata, f"{name}."), weights, vocabulary, context)
-
-
-def _architecture(metadata: Mapping[str, Any]) -> str:
-    name = metadata.get("general.architecture")
-    if kind := _NOT_MODELS.get(str(metadata.get("general.type"))) or _NOT_MODELS.get(str(name)):
-        raise FormatError(f"this is {kind}, not a language model")
-    if not isinstance(name, str):
-        raise FormatError("this is not a model: it has no general.architecture")
-    if name not in ARCHITECTURES:
-        raise UnsupportedError(f"the architecture {name!r:.40} is not supported, only {', '.join(ARCHITECTURES)}")
-    return name
+    name = architecture_of(metadata)
+    decoder: type[Decoder] = resolve_name(f"nybble.models.{ARCHITECTURES[name]}")
+    return decoder(Settings(metadata, f"{name}."), weights, vocabulary, context)
 
 
 def _vocabulary_size(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> int:
