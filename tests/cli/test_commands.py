@@ -61,6 +61,8 @@ def test_run_prints_the_reply_alone(command, model, llm, tmp_path):
     output = command("run", model, "-p", "Hi", "-n", 9, "--temp", 0)
     assert output.out == llm.chat([{"role": "user", "content": "Hi"}], max_tokens=9, temperature=0).text + "\n"
     assert "tokens/s" in output.err
+    (tmp_path / "prompt").write_text("Hi \n\n")
+    assert command("run", model, "-f", tmp_path / "prompt", "-n", 9, "--temp", 0).out == output.out
     (tmp_path / "prompt").write_bytes("\ufeffHi\r\nok\r\n".encode())
     output = command("run", model, "-f", tmp_path / "prompt", "-n", 9, "--seed", 3, "--raw")
     assert output.out == llm.generate("Hi\nok", max_tokens=9, seed=3).text + "\n"

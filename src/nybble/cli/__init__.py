@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 from typing import NoReturn
 
 import typer
@@ -26,6 +27,8 @@ for name in COMMANDS:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold what the locale cannot
     try:
         sys.exit(app(arguments or ["--help"], "nybble", standalone_mode=False))
     except (Error, OSError, MemoryError, UnicodeError) as error:

@@ -49,7 +49,8 @@ def run(
     if file is not None:
         if prompt is not None:
             raise InputError("give the prompt with -p or with -f, not both")
-        prompt = options.read_text(file).removesuffix("\n")
+        text = options.read_text(file)
+        prompt = text.removesuffix("\n") if raw else text.rstrip()  # a raw prompt may end in white space on purpose
     if prompt == "":
         raise InputError("the prompt is empty")
     if raw and system is not None:
