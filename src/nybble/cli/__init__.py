@@ -28,7 +28,7 @@ for name in COMMANDS:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a reply may hold what the locale cannot
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a reply may hold what the locale cannot
     try:
         sys.exit(app(arguments or ["--help"], "nybble", standalone_mode=False))
     except (Error, OSError, MemoryError, UnicodeError) as error:
