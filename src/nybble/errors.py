@@ -1,5 +1,8 @@
 """The errors that nybble raises on purpose. Each message is one line that names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of every error of nybble's."""
@@ -19,3 +22,12 @@ class InputError(Error, ValueError):
 
 class ResourceError(Error):
     """Memory, disk space, a device or a download is not to be had."""
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Says which file a `FormatError` from within is about."""
+    try:
+        yield
+    except FormatError as error:
+        raise type(error)(f"{source}: {error}") from None

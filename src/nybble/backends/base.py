@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy.typing as npt
 import psutil
@@ -25,8 +25,6 @@ from nybble.backends.records import (
     Routing,
 )
 from nybble.formats import Format
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)

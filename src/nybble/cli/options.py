@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from nybble.architectures import architecture_of
-from nybble.errors import FormatError, InputError
+from nybble.errors import InputError, naming
 
 if TYPE_CHECKING:
     from nybble.gguf import File
@@ -39,10 +39,8 @@ def open_model(model: str) -> "File":
     from nybble import source
 
     file = source.open_model(model)
-    try:
+    with naming(file.path):
         architecture_of(file.metadata)
-    except FormatError as error:
-        raise type(error)(f"{file.path}: {error}") from None
     return file
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.errors import FormatError, InputError
+from nybble.errors import FormatError, InputError, naming
 from nybble.gguf.header import Header, TensorInfo, parse
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", re.DOTALL)
@@ -86,11 +86,10 @@ def _map(path: Path) -> _Shard:
             raise InputError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
         with path.open("rb") as stream:
             memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-        return _Shard(path, memory, parse(memory))
+        with naming(path):
+            return _Shard(path, memory, parse(memory))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    except FormatError as error:
-        raise type(error)(f"{path}: {error}") from None
 
 
 def _with_siblings(given: _Shard) -> list[_Shard]:

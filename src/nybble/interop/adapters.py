@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nybble import formats, gguf
-from nybble.errors import FormatError, InputError, UnsupportedError
+from nybble.errors import FormatError, InputError, UnsupportedError, naming
 from nybble.gguf import File, TensorInfo
 from nybble.interop.places import Part, Places
 from nybble.models.adapted import LOOKED_UP, Delta
@@ -36,14 +36,12 @@ def read_adapter(path: str | os.PathLike[str], base: File) -> dict[str, Delta]:
     """A GGUF adapter or a folder that peft saved, by the names of the base's tensors and with its scale folded in."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
     adapter = None if os.path.isdir(path) else File(path)  # noqa: PTH112 (Path's raises on a long name)
-    try:
+    with naming(f"adapter {path}"):
         deltas = _from_gguf(adapter, base) if adapter else _from_peft(path, Places(base))
         if not deltas:
             raise FormatError("it has no tensors for the language model")
         if broken := [name for name, delta in deltas.items() if not all(part.isfinite().all() for part in delta)]:
             raise FormatError(f"its factors for {broken[0]!r} hold NaN or infinite weights")
-    except FormatError as error:
-        raise type(error)(f"adapter {path}: {error}") from None
     return deltas
 
 

@@ -9,7 +9,7 @@ import torch
 from nybble import backends
 from nybble.architectures import ARCHITECTURES, architecture_of
 from nybble.backends import Backend
-from nybble.errors import FormatError, ResourceError
+from nybble.errors import FormatError, ResourceError, naming
 from nybble.gguf import File, TensorInfo
 from nybble.models.decoder import Decoder
 from nybble.models.model import Model
@@ -44,10 +44,8 @@ def outline(file: File, context: int | None = None) -> Decoder:
 
 
 def _checked_size(file: File) -> int:
-    try:
+    with naming(file.path):
         return sum(tensor.nbytes for tensor in used_tensors(file.metadata, file.tensors))
-    except FormatError as error:
-        raise type(error)(f"{file.path}: {error}") from None
 
 
 def used_tensors(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> list[TensorInfo]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nybble import models
 from nybble.backends.reference.weights import decode
-from nybble.errors import FormatError, InputError
+from nybble.errors import InputError, naming
 from nybble.gguf import TensorInfo
 from nybble.quantizer.convert.families import find_family
 from nybble.quantizer.convert.sources import Source, read_json, read_tensors
@@ -26,7 +26,7 @@ class Checkpoint:
         self.path = Path(folder)
         if not (self.path / "config.json").is_file():
             raise InputError(f"{self.path} has no config.json, which a safetensors checkpoint needs")
-        try:
+        with naming(self.path):
             family = find_family(read_json(self.path / "config.json"))
             self.metadata: dict[str, Any] = {
                 "general.architecture": family.architecture,
@@ -38,8 +38,6 @@ class Checkpoint:
             offered = {name: TensorInfo.of(name, source.type, source.shape) for name, source in self._sources.items()}
             self.tensors = {tensor.name: tensor for tensor in models.used_tensors(self.metadata, offered)}
             self.metadata |= tokenizer_metadata(self.path, family, self.tensors["token_embd.weight"].shape[0])
-        except FormatError as error:
-            raise type(error)(f"{self.path}: {error}") from None
 
     def data(self, name: str) -> NDArray[np.uint8]:
         """The tensor's bytes in its format, as [*shape[:-1], row bytes]."""
