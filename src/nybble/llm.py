@@ -1,77 +1,25 @@
 """Text in, text out."""
 
-import operator
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cached_property
-from os.path import commonprefix
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import torch
 from torch import Tensor
 
-from nybble import backends, gguf, models
-from nybble.backends.records import CacheType, Precision
-from nybble.engine import Completion, Engine, Piece, Request, Sampling, Stats
-from nybble.engine.options import check_integer
-from nybble.engine.request import Reading, Task
+from nybble.backends import Backend
+from nybble.engine.loop import Engine, Stats
+from nybble.engine.options import Sampling, check_integer
+from nybble.engine.request import Completion, Piece, Reading, Request, Task
 from nybble.engine.sampler import Sampler
-from nybble.engine.sizing import check_sizes, choose_sizes, pace_for
 from nybble.errors import Error, InputError
-from nybble.source import open_model
-from nybble.text import ChatTemplate, Tokenizer
 from nybble.text.chat import Message
+from nybble.text.prompts import Prompt, Prompts
 
 if TYPE_CHECKING:
     from nybble.engine.grammar import Grammars
-
-Prompt = str | Sequence[int]
-
-
-def load(
-    model: str | os.PathLike[str] | gguf.File,
-    device: backends.Device = "auto",
-    context: int | None = None,
-    kv_type: CacheType = "f16",
-    precision: Precision | None = None,
-    *,
-    deterministic: bool = False,
-    speculate: bool = True,
-    reuse_prefixes: bool = True,
-    cache_tokens: int | None = None,
-    max_sequences: int = 64,
-    chunk: int | None = None,
-    threads: int | None = None,
-    chat_template: str | None = None,
-    lora: str | os.PathLike[str] | None = None,
-) -> "LLM":
-    """Loads a GGUF file, "org/repo:TAG" from the Hugging Face Hub, or a safetensors folder or repo.
-
-    `context` bounds one sequence, and `cache_tokens` all that run at once. By default the context is the model's own,
-    or what fits in half of the free memory. `chunk` bounds the tokens in a step. `threads` is for the whole process.
-    `lora` is a GGUF adapter, or a folder that peft saved.
-    """
-    check_sizes(context, cache_tokens, max_sequences, chunk)
-    check_integer("threads", threads, 1, 1024, optional=True)
-    file = model if isinstance(model, gguf.File) else open_model(model)
-    if threads:
-        torch.set_num_threads(threads)
-    options = {"precision": precision, "deterministic": deterministic}
-    backend = backends.resolve(device, **{name: value for name, value in options.items() if value})
-    tokenizer = Tokenizer(file.metadata)
-    weights = models.load(file, backend, context) if lora is None else _adapted(file, backend, context, lora)
-    pace = pace_for(backend.device)
-    pace = replace(pace, chunk=chunk or pace.chunk)
-    sizes = choose_sizes(weights, kv_type, pace.chunk, max_sequences, context, cache_tokens)
-    banned = _suppressed(tokenizer, file.metadata)
-    engine = Engine(weights, kv_type, sizes, pace, banned=banned, speculate=speculate, reuse_prefixes=reuse_prefixes)
-    own_template = ChatTemplate.from_metadata(tokenizer, file.metadata)
-    template = own_template if chat_template is None else ChatTemplate(tokenizer, chat_template)
-    name = model if isinstance(model, str) and not Path(model).expanduser().exists() else file.path.stem
-    return LLM(name, engine, template, backend, sizes.context, weights.vocabulary_size)
 
 
 class LLM:
@@ -80,21 +28,14 @@ class LLM:
     `**options` are the fields of `Sampling`. A prompt is text, or token ids that are used as they are.
     """
 
-    def __init__(
-        self,
-        name: str,
-        engine: Engine,
-        template: ChatTemplate,
-        backend: backends.Backend,
-        context: int,
-        vocabulary_size: int,
-    ) -> None:
+    def __init__(self, name: str, engine: Engine, prompts: Prompts, backend: Backend) -> None:
         self.name = name
-        self.tokenizer = template.tokenizer
-        self.template = template
+        self.tokenizer = prompts.tokenizer
+        self.template = prompts.template
         self.backend = backend
-        self.context = context
-        self.vocabulary_size = vocabulary_size
+        self.context = prompts.context
+        self.vocabulary_size = prompts.vocabulary_size
+        self._prompts = prompts
         self._engine = engine
         self._finalizer = weakref.finalize(self, engine.close)
 
@@ -120,7 +61,7 @@ class LLM:
         **options: Any,
     ) -> Completion:
         """The assistant's next turn."""
-        return self.generate(self._conversation(messages, tools, template_variables), **options)
+        return self.generate(self._prompts.conversation(messages, tools, template_variables), **options)
 
     def stream(
         self,
@@ -133,7 +74,7 @@ class LLM:
         """The text that `generate` gives for a prompt, or `chat` for messages, as it comes. Leaving early cancels."""
         given: Any = prompt
         if tools or template_variables or (isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)):
-            given = self._conversation(given, tools, template_variables)
+            given = self._prompts.conversation(given, tools, template_variables)
         return self._texts(self._request(given, _sampling(options)))
 
     def submit(
@@ -146,7 +87,7 @@ class LLM:
 
     def logits(self, prompt: Prompt, start: int = 0) -> Tensor:
         """float32 [tokens - start, vocabulary], on the CPU: what the model expects after each token from `start` on."""
-        tokens = self._encode(prompt)
+        tokens = self._prompts.encode(prompt)
         check_integer("start", start, 0, len(tokens) - 1)
         result = torch.empty(len(tokens) - start, self.vocabulary_size, dtype=torch.float32, device="cpu")
 
@@ -169,7 +110,7 @@ class LLM:
 
             return Reading(tokens[:-1], first - 1, read, self._engine.cancel)
 
-        self._run([reading(index, *self._joined(prompt, each)) for index, each in enumerate(continuations)])
+        self._run([reading(index, *self._prompts.joined(prompt, each)) for index, each in enumerate(continuations)])
         return scores
 
     def stats(self) -> Stats:
@@ -208,8 +149,8 @@ class LLM:
                 yield piece.text
 
     def _request(self, prompt: Any, sampling: Sampling, listener: Callable[[Piece], None] | None = None) -> Request:
-        tokens = self._encode(prompt)
-        self._ids(list(sampling.logit_bias))
+        tokens = self._prompts.encode(prompt)
+        self._prompts.ids(list(sampling.logit_bias))
         if sampling.stop and not self.tokenizer.has_vocabulary:
             raise InputError("this model has no vocabulary, so it cannot match stop strings")
         constraint = self._grammars.compile(sampling) if sampling.is_constrained else None
@@ -221,67 +162,6 @@ class LLM:
         from nybble.engine.grammar import Grammars
 
         return Grammars(self.tokenizer, self.vocabulary_size)
-
-    def _conversation(self, messages: Sequence[Message], tools: Any, variables: Mapping[str, Any] | None) -> list[int]:
-        return self.template.encode(messages, tools=tools, context=self.context, **variables or {})
-
-    def _encode(self, prompt: Any) -> list[int]:
-        tokens = self._ids(prompt, bos=True)
-        if not tokens or (isinstance(prompt, str) and not prompt):
-            raise InputError("the prompt is empty")
-        return self._fitting(tokens)
-
-    def _fitting(self, tokens: list[int]) -> list[int]:
-        if len(tokens) > self.context:
-            raise InputError(f"the prompt has {len(tokens)} tokens, and the context holds {self.context}")
-        return tokens
-
-    def _ids(self, prompt: Any, bos: bool = False) -> list[int]:
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, bos=bos and self.tokenizer.adds_bos, context=self.context)
-        try:
-            if isinstance(prompt, bytes | bytearray):
-                raise TypeError
-            ids = list(map(operator.index, prompt))
-        except TypeError:
-            raise InputError(f"a prompt must be text or a list of token ids, not {prompt!r:.40}") from None
-        for token in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token < self.vocabulary_size:
-                raise InputError(f"token id {token} is outside the vocabulary of {self.vocabulary_size}")
-        return ids
-
-    def _joined(self, prompt: Prompt, continuation: Prompt) -> tuple[list[int], int]:
-        """The tokens of both, and the index of the first one to score."""
-        head = self._ids(prompt, bos=True)
-        if isinstance(prompt, str) and isinstance(continuation, str):
-            tokens = self._ids(prompt + continuation, bos=True)  # a token may span the join
-        else:
-            tokens = head + self._ids(continuation)
-        if tokens == head:
-            raise InputError("a continuation is empty")
-        first = len(commonprefix([head, tokens]))  # noqa: RUF071 (these are not paths)
-        if first:
-            return self._fitting(tokens), first
-        # Nothing predicts a first token. Models that have no BOS token see documents start after an EOS token.
-        opener = self.tokenizer.eos_id if self.tokenizer.bos_id is None else self.tokenizer.bos_id
-        if opener is None:
-            raise InputError("this model has no BOS or EOS token to start from, so the prompt cannot be empty")
-        return self._fitting([opener, *tokens]), 1
-
-
-def _adapted(
-    file: gguf.File, backend: backends.Backend, context: int | None, lora: str | os.PathLike[str]
-) -> models.Model:
-    from nybble.interop.adapters import read_adapter  # it brings the converter, which other loads do without
-
-    deltas = read_adapter(lora, file)  # first, so that a wrong adapter does not cost a load
-    return models.adapt(models.load(file, backend, context), file, deltas)
-
-
-def _suppressed(tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> list[int]:
-    """Tokens that the file says must never be generated, such as the placeholders of images."""
-    ids = tokenizer.vocabulary.array("suppress_tokens", int) if "tokenizer.ggml.suppress_tokens" in metadata else []
-    return [token for token in ids if 0 <= token < len(tokenizer)]
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:

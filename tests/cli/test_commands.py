@@ -6,13 +6,14 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 
 import nybble
 from nybble import gguf
 from nybble.cli import main
 from tests.support.engine import load_scripted
-from tests.support.models import tiny_model
+from tests.support.models import SETTINGS, tiny_model, tiny_parts, write_parts
 from tests.support.vocabulary import sentencepiece_metadata
 
 TEXT = "Hi the user and\nthe assistant, ok\n" * 6
@@ -46,15 +47,39 @@ def test_help_loads_nothing_slow():
     assert not {"torch", "numba", "triton", "numpy", "fastapi", "tokenizers"} & set(words)
 
 
-@pytest.mark.parametrize("words", [["run"], ["bench"], ["perplexity", "-f", __file__]])
-@pytest.mark.parametrize("cause", ["not a GGUF file", "'mamba' is not supported"])
-def test_a_bad_file_is_refused_before_pytorch_loads(words, cause, tmp_path):
-    gguf.write(tmp_path / "m.gguf", {"general.architecture": "mamba"}, [], iter([]))
-    path = tmp_path / "m.gguf" if "mamba" in cause else __file__
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run text", "not a GGUF file"),
+        ("serve text", "not a GGUF file"),
+        ("bench mamba.gguf", "'mamba' is not supported"),
+        ("perplexity unused.gguf -f text", "'blk.9.extra.weight' would be left unused"),
+        ("run MODEL -p abcdefgh --raw -c 4", "9 tokens, and the context holds 4"),
+        ("run MODEL -f long", "2658 tokens, and the context holds 512"),
+        ("serve MODEL -c 2000000000 --device cpu", "GB free"),
+        ("run huge.gguf -p Hi --device cpu", "too little memory on cpu"),
+    ],
+)
+def test_bad_input_is_refused_before_pytorch_loads(model, line, cause, tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    (tmp_path / "long").write_text(TEXT * 20)
+    gguf.write(tmp_path / "mamba.gguf", {"general.architecture": "mamba"}, [], iter([]))
+    metadata, arrays = tiny_parts("gemma4")
+    write_parts(tmp_path / "unused.gguf", metadata, arrays | {"blk.9.extra.weight": np.zeros(4, np.float32)})
+    tiny_model(tmp_path / "huge.gguf")
     code = "import sys, atexit, nybble.cli; atexit.register(lambda: print('torch' in sys.modules)); nybble.cli.main()"
-    result = subprocess.run([sys.executable, "-c", code, *words, path], capture_output=True, text=True)
+    if "huge" in line:
+        code = f"import psutil, types; psutil.virtual_memory = lambda: types.SimpleNamespace(available=100); {code}"
+    words = [model if word == "MODEL" else word for word in line.split()]
+    result = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, cwd=tmp_path)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "False\n", 1)
     assert cause in result.stderr
+
+
+def test_every_architecture_is_surveyed_without_pytorch(tmp_path):
+    paths = [tiny_model(tmp_path / f"{name}.gguf", name) for name in SETTINGS]
+    code = "import sys; sys.modules['torch'] = None; from nybble.loading import Header; [*map(Header, sys.argv[1:])]"
+    subprocess.run([sys.executable, "-c", code, *paths], check=True)
 
 
 def test_run_prints_the_reply_alone(command, model, llm, tmp_path):
@@ -151,8 +176,6 @@ def test_kl_divergence_is_from_the_base(command, model, llm, tmp_path):
         ("run \x1b[31m.gguf -p Hi", "\\x1b[31m.gguf"),
         ("run text -p Hi", "text"),
         ("run MODEL --prompt=", "the prompt is empty"),
-        ("run MODEL -p abcdefgh --raw -c 4", "9 tokens, and the context holds 4"),
-        ("run MODEL -p Hi -c 2000000000", "GB free"),
         ("run MODEL -p Hi --temp -1", "temperature"),
         ("run MODEL -p Hi -n many", "-n"),
         ("run MODEL -p Hi -ctk q3", "q3"),

@@ -9,7 +9,7 @@ import torch
 
 import nybble
 from nybble import backends, gguf, models
-from nybble.engine import Sampling
+from nybble.engine.options import Sampling
 from nybble.engine.speculation import Drafter
 from tests.support.engine import assert_idle, load, load_edited, random_tokens
 from tests.support.models import assert_match, run

@@ -68,9 +68,9 @@ class Replaying(ReferenceBackend):
 
 def load(path, queued=False, **options):
     """With `queued`, steps are padded, sampled and overlapped as on a GPU."""
-    pace = pace_for(torch.device("cuda" if queued else "cpu"))
+    pace = pace_for("cuda" if queued else "cpu", options.get("chunk"))
     options = {"kv_type": "f32", "device": Replaying(torch.device("cpu"))} | options
-    with mock.patch("nybble.llm.pace_for", return_value=pace):
+    with mock.patch("nybble.loading.pace_for", return_value=pace):
         return nybble.load(path, **options)
 
 

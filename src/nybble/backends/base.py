@@ -1,14 +1,14 @@
 """The operations that models are made of. Each back end implements them all, and decides what to fuse."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 import psutil
-import torch
-from torch import Tensor
 
 from nybble.backends.records import (
     Activation,
@@ -25,6 +25,10 @@ from nybble.backends.records import (
     Routing,
 )
 from nybble.formats import Format
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,8 @@ class Backend(ABC):
         """The bytes that `store` was given."""
 
     @abstractmethod
-    def dequantize(self, matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
-        """In float32, exactly what ggml decodes."""
+    def dequantize(self, matrix: Matrix, dtype: torch.dtype = ...) -> Tensor:
+        """In float32, the default, exactly what ggml decodes."""
 
     @abstractmethod
     def dequantize_rows(self, matrix: Matrix, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
@@ -166,11 +170,11 @@ class Backend(ABC):
 
     def argmax(self, logits: Tensor, peaks: Tensor, indices: Tensor) -> None:
         """For use in `apply`: each row's largest value and its first int64 index; or NaN and any index."""
-        torch.max(logits, -1, out=(peaks, indices))
+        peaks[:], indices[:] = logits.max(-1)
 
     def upload(self, values: npt.NDArray[Any], into: Tensor) -> None:
         """Copies to the device without waiting for it. `values` is free to change afterwards."""
-        into.copy_(torch.from_numpy(values))
+        into.copy_(into.new_tensor(values))
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Starts a copy to the host. Calling the result waits for that copy, and for no later work."""
@@ -178,4 +182,8 @@ class Backend(ABC):
         return lambda: copy
 
     def free_memory(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return free_host_memory()
+
+
+def free_host_memory() -> int:
+    return int(psutil.virtual_memory().available)

@@ -1,11 +1,14 @@
 """The records that operations take. T counts tokens, S sequences, K inputs, N outputs and E experts."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nybble.formats import Format
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Precision = Literal["fast", "bf16", "tf32", "f32"]
 # gelu is the tanh form. clamped is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with g <= 7 and |u| <= 7.

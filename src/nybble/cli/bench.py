@@ -15,7 +15,7 @@ from nybble.errors import InputError
 
 if TYPE_CHECKING:
     from nybble import LLM
-    from nybble.engine import Piece
+    from nybble.engine.request import Piece
 
 _BATCH_PROMPT = 256  # no longer than a step, less the tokens of a batch
 _PAGE_SLACK = 64
@@ -70,9 +70,8 @@ def bench(
             tests += [Test("tg", count, depth, batch) for count in _numbers("-n", lengths, 0) if count]
     if not tests:
         raise InputError("there is nothing to time: -p and -n are both 0")
-    weights = options.open_model(model)
     with nybble.load(
-        weights,
+        model,
         device,
         max(test.context for test in tests),
         kv_type,

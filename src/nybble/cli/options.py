@@ -1,15 +1,14 @@
 """Arguments that several commands take, spelt as llama.cpp spells them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from nybble.architectures import architecture_of
-from nybble.errors import InputError, naming
+from nybble.errors import InputError
 
 if TYPE_CHECKING:
-    from nybble.gguf import File
+    from nybble.loading import Header
 
 Model = Annotated[str, Argument(help="A GGUF file, org/repo:TAG on the Hugging Face Hub, or a safetensors checkpoint.")]
 Device = Annotated[str, Option("--device", help="auto, cpu, cuda, cuda:N, xpu, or reference for plain PyTorch.")]
@@ -34,14 +33,14 @@ Lora = Annotated[Path | None, Option("--lora", help="A LoRA adapter: a GGUF file
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 
 
-def open_model(model: str) -> "File":
-    """Call it before anything imports PyTorch, so that a bad file is refused at once."""
-    from nybble import source
+def open_model(model: str, device: str, **wishes: Any) -> "Header":
+    """Call it before anything imports PyTorch, so that a model which cannot run is refused at once."""
+    from nybble.engine.sizing import Wishes
+    from nybble.loading import Header
 
-    file = source.open_model(model)
-    with naming(file.path):
-        architecture_of(file.metadata)
-    return file
+    wanted, header = Wishes(**wishes), Header(model)
+    header.check_memory(device, wanted)
+    return header
 
 
 def read_text(path: Path) -> str:

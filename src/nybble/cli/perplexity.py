@@ -16,6 +16,7 @@ from nybble.progress import progress
 
 if TYPE_CHECKING:
     from nybble import LLM
+    from nybble.loading import Header
 
 
 def perplexity(
@@ -38,23 +39,24 @@ def perplexity(
     if exact_base and base is None:
         raise InputError("--exact-base needs --base")
     text = options.read_text(file).removesuffix("\n")
-    weights, base_weights = options.open_model(model), None if base is None else options.open_model(base)
+    header = options.open_model(model, device, context=context, kv_type=kv_type)
+    base_header = None if base is None else options.open_model(base, device, context=context)
+    if base_header and _vocabulary(base_header) != _vocabulary(header):
+        raise InputError(f"{base} has another vocabulary than {model}, so the two cannot be compared")
     from nybble.quantizer.observer import text_chunks
 
+    pieces = text_chunks(header.tokenizer, text, context)[:chunks]
     load = partial(
         nybble.load, device=device, context=context, cache_tokens=context, reuse_prefixes=False, threads=threads
     )
     with ExitStack() as stack:
-        llm = stack.enter_context(load(weights, kv_type=kv_type, precision=precision, lora=lora))
-        pieces = text_chunks(llm.tokenizer, text, context)[:chunks]
+        llm = stack.enter_context(load(header, kv_type=kv_type, precision=precision, lora=lora))
         reference = None
-        if base_weights:
+        if base_header:
             load_base = (
                 partial(load, kv_type="f32", precision="f32") if exact_base else partial(load, precision=precision)
             )
-            reference = stack.enter_context(load_base(base_weights))
-            if _vocabulary(reference) != _vocabulary(llm):
-                raise InputError(f"{base} has another vocabulary than {model}, so the two cannot be compared")
+            reference = stack.enter_context(load_base(base_header))
         results = measure(llm, pieces, reference)
     if as_json:
         print(json.dumps(results))
@@ -95,5 +97,5 @@ def _mean_and_error(values: list[float]) -> tuple[float, float]:
     return mean, math.sqrt(math.fsum((value - mean) ** 2 for value in values) / len(values) / max(len(values) - 1, 1))
 
 
-def _vocabulary(llm: "LLM") -> tuple[int, list[str]]:
-    return llm.vocabulary_size, llm.tokenizer.vocabulary.tokens
+def _vocabulary(header: "Header") -> tuple[int, list[str]]:
+    return header.shapes.vocabulary_size, header.tokenizer.vocabulary.tokens

@@ -55,7 +55,6 @@ def run(
         raise InputError("the prompt is empty")
     if raw and system is not None:
         raise InputError("--raw uses no template, so it has no place for a system prompt")
-    weights = options.open_model(model)
     sampling = nybble.Sampling(
         max_tokens=None if max_tokens == -1 else max_tokens,
         temperature=temperature,
@@ -68,14 +67,20 @@ def run(
         json_schema=json_schema,
     )
     messages = [] if system is None else [{"role": "system", "content": system}]
+    header = options.open_model(model, device, context=context, kv_type=kv_type)
+    prompts = header.prompts(context)
+    if not raw and prompts.template.source is None:
+        raise InputError("this model has no chat template: use --raw")
+
+    def ask(turn: str) -> list[int]:
+        messages.append({"role": "user", "content": turn})
+        return prompts.encode(turn) if raw else prompts.conversation(messages)
+
+    questions = map(ask, _turns()) if prompt is None else [ask(prompt)]  # a prompt is checked before the load
     with nybble.load(
-        weights, device, context, kv_type, precision, speculate=speculate, threads=threads, lora=lora
+        header, device, context, kv_type, precision, speculate=speculate, threads=threads, lora=lora
     ) as llm:
-        if not raw and llm.template.source is None:
-            raise InputError("this model has no chat template: use --raw")
-        for turn in _turns() if prompt is None else [prompt]:
-            messages.append({"role": "user", "content": turn})
-            asked = turn if raw else llm.template.encode(messages, context=llm.context)
+        for asked in questions:
             reply = _reply(llm, asked, sampling, chatting=prompt is None)
             messages.append({"role": "assistant", "content": reply})
 
@@ -94,7 +99,7 @@ def _turns() -> Iterator[str]:
                 yield line
 
 
-def _reply(llm: "LLM", prompt: str | list[int], sampling: "Sampling", chatting: bool) -> str:
+def _reply(llm: "LLM", prompt: list[int], sampling: "Sampling", chatting: bool) -> str:
     """Prints the reply as it comes, and then its speed."""
     is_terminal, started = sys.stdout.isatty(), time.perf_counter()
     request = llm.submit(prompt, sampling)

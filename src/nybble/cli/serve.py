@@ -41,6 +41,9 @@ def serve(
     if not host:
         raise InputError("the host is empty: 0.0.0.0 listens on every address")
     template = options.read_text(chat_template_file) if chat_template_file else None
+    header = options.open_model(
+        model, device, context=context, kv_type=kv_type, cache_tokens=cache_tokens, max_sequences=parallel
+    )
     try:
         from nybble import server
     except ModuleNotFoundError as error:
@@ -53,7 +56,7 @@ def serve(
     with (
         server.listen(host, port) as listener,  # first, so that a busy port does not cost a load
         nybble.load(
-            model,
+            header,
             device,
             context,
             kv_type,

@@ -3,8 +3,6 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-import torch
-
 from nybble.backends.records import PAGE, CacheType
 from nybble.engine.cache import pages_for
 from nybble.engine.options import check_integer
@@ -27,8 +25,27 @@ class Pace:
     queued: bool  # the device works behind the host, and a few more tokens in a step cost it almost nothing
 
 
-def pace_for(device: torch.device) -> Pace:
-    return Pace(512, 32, queued=False) if device.type == "cpu" else Pace(4096, 1024, queued=True)
+def pace_for(device: str, chunk: int | None = None) -> Pace:
+    return Pace(chunk or 512, 32, queued=False) if device == "cpu" else Pace(chunk or 4096, 1024, queued=True)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the caller asked for. None leaves a size to `choose_sizes`."""
+
+    context: int | None = None
+    kv_type: CacheType = "f16"
+    cache_tokens: int | None = None
+    max_sequences: int = 64
+    chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("context", self.context, 1, 2**31 - 1, optional=True)
+        check_integer("cache_tokens", self.cache_tokens, 1, 2**31 - 1, optional=True)
+        check_integer("max_sequences", self.max_sequences, 1, 1024)
+        check_integer("chunk", self.chunk, 1, 65536, optional=True)
+        if self.context and self.cache_tokens and self.cache_tokens < self.context:
+            raise InputError(f"cache_tokens is {self.cache_tokens}, less than one context of {self.context} tokens")
 
 
 @dataclass(frozen=True)
@@ -39,12 +56,10 @@ class Sizes:
     slots: int
 
 
-def choose_sizes(
-    model: Model, kv_type: CacheType, chunk: int, sequences: int, context: int | None, cache_tokens: int | None
-) -> Sizes:
+def choose_sizes(model: Model, wishes: Wishes, device: str, free: int) -> Sizes:
     """Sizes that were asked for are met or refused. The others shrink to a share of the free memory."""
-    free, page_bytes = model.backend.free_memory(), model.page_bytes(kv_type)
-    slots = 0
+    context, cache_tokens, sequences = wishes.context, wishes.cache_tokens, wishes.max_sequences
+    page_bytes, chunk, slots = model.page_bytes(wishes.kv_type), pace_for(device, wishes.chunk).chunk, 0
     if model.is_recurrent:
         slots = max(2, min(sequences + _CHECKPOINTS, int(free * _DEFAULT_SHARE * _SLOT_SHARE) // model.slot_bytes))
 
@@ -58,7 +73,7 @@ def choose_sizes(
     pages = pages_for(cache_tokens or context or 1)
     if cost(pages) > free:
         raise ResourceError(
-            f"a cache of {pages * PAGE:,} tokens needs {cost(pages) / 1e9:,.2f} GB, and {model.backend.device} has"
+            f"a cache of {pages * PAGE:,} tokens needs {cost(pages) / 1e9:,.2f} GB, and {device} has"
             f" {free / 1e9:,.2f} GB free: use a shorter context or a smaller kv_type"
         )
     if cache_tokens is None:
@@ -66,15 +81,6 @@ def choose_sizes(
         wanted = max(longest, min(sequences * longest, pages_for(_BATCH_TOKENS)))
         pages = max(pages, bisect_right(range(1, wanted + 1), free * _DEFAULT_SHARE, key=cost))
     return Sizes(int(context or min(model.context_length, pages * PAGE)), sequences, pools(pages), slots)
-
-
-def check_sizes(context: int | None, cache_tokens: int | None, max_sequences: int, chunk: int | None) -> None:
-    check_integer("context", context, 1, 2**31 - 1, optional=True)
-    check_integer("cache_tokens", cache_tokens, 1, 2**31 - 1, optional=True)
-    check_integer("max_sequences", max_sequences, 1, 1024)
-    check_integer("chunk", chunk, 1, 65536, optional=True)
-    if context and cache_tokens and cache_tokens < context:
-        raise InputError(f"cache_tokens is {cache_tokens}, less than one context of {context} tokens")
 
 
 def _sliding_pages(window: int, chunk: int, sequences: int) -> int:

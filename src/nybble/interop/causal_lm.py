@@ -15,6 +15,7 @@ from nybble.backends.reference.linear import activate
 from nybble.errors import FormatError, ResourceError, UnsupportedError
 from nybble.gguf import File
 from nybble.interop.places import Part, Places
+from nybble.layers import Rope
 from nybble.nn.loading import dense
 from nybble.nn.modules import Weight
 from nybble.ops.checks import FLOATS, check_choice
@@ -115,7 +116,7 @@ class _Filler:
             decoder.layers[index].self_attn.scaling = layer.spec.scale
             kind = "" if hasattr(rotary, "inv_freq") else f"{description.kinds[index]}_"
             pairs = len(getattr(rotary, f"{kind}inv_freq"))
-            rope = layer.rope or nn.Rope(torch.zeros(pairs))
+            rope = layer.rope or Rope(torch.zeros(pairs))
             if len(rope.frequencies) != pairs:
                 raise UnsupportedError(f"transformers would rotate {pairs} pairs, not {len(rope.frequencies)}")
             for buffer in ("inv_freq", "original_inv_freq"):

@@ -3,10 +3,10 @@
 from typing import Any
 
 from nybble.errors import UnsupportedError
+from nybble.layers import SelfAttention
 from nybble.models.decoder import Decoder
 from nybble.models.gemma4 import Gemma4
 from nybble.models.rope import original_context
-from nybble.nn import SelfAttention
 
 SLIDING, FULL, RECURRENT = "sliding_attention", "full_attention", "linear_attention"
 

@@ -1,9 +1,21 @@
-"""The architectures: one shared decoder, and a short file for each that holds its differences."""
+"""The architectures: one shared decoder, and a short file for each that holds its differences.
+
+Only `reader` and `adapted` import PyTorch, so that a file which cannot run is refused before that is loaded.
+"""
 
 from nybble.architectures import ARCHITECTURES
-from nybble.models.adapted import adapt
-from nybble.models.loader import load, outline, tensors_for, used_tensors
+from nybble.layers import State
+from nybble.models.loader import check_memory, load, outline, survey, tensors_for, used_tensors
 from nybble.models.model import Model
-from nybble.nn import State
 
-__all__ = ["ARCHITECTURES", "Model", "State", "adapt", "load", "outline", "tensors_for", "used_tensors"]
+__all__ = [
+    "ARCHITECTURES",
+    "Model",
+    "State",
+    "check_memory",
+    "load",
+    "outline",
+    "survey",
+    "tensors_for",
+    "used_tensors",
+]

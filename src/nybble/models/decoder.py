@@ -5,11 +5,11 @@ from functools import cached_property
 
 from nybble.backends.records import Activation, Attention, Norm, Projection
 from nybble.errors import FormatError, UnsupportedError
+from nybble.layers import FeedForward, Layer, Mixture, Rope, SelfAttention
 from nybble.models.model import CacheShape, Model
 from nybble.models.rope import scaled_rope
 from nybble.models.settings import MAX_LAYERS, MAX_POSITIONS, Settings
 from nybble.models.weights import Weights
-from nybble.nn import FeedForward, Layer, Mixture, Rope, SelfAttention
 
 MAX_HEAD_SIZE = 1024
 MAX_EXPERTS = 4096

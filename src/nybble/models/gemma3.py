@@ -5,9 +5,9 @@ from functools import cached_property
 from math import sqrt
 
 from nybble.backends.records import Norm
+from nybble.layers import Layer, PostNorm, Rope
 from nybble.models.decoder import Decoder
 from nybble.models.rope import plain_rope
-from nybble.nn import Layer, PostNorm, Rope
 
 _LAYERS_OF_27B = 62
 

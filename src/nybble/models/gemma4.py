@@ -1,19 +1,23 @@
 """Gemma 4: Gemma 3 with layers that borrow a cache, embeddings for each layer, and experts beside a dense layer."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import sqrt
+from typing import TYPE_CHECKING
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as np
 
 from nybble.backends.records import Matrix, Norm, Projection
 from nybble.errors import FormatError
+from nybble.layers import Layer, Mixture, Parallel, PostNorm, SelfAttention, Step
 from nybble.models.gemma3 import Gemma3
 from nybble.models.model import CacheShape
-from nybble.nn import Layer, Mixture, Parallel, PostNorm, SelfAttention, Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _OWED_RANGE = (2.0**-24, 2.0**8)  # keeps the stream's squares, and the norms' eps, well inside float32
 
@@ -25,8 +29,8 @@ class Gemma4(Gemma3):
 
     def block(self, index: int) -> Iterator[Layer]:
         *layers, last = *super().block(index), *self.layer_embedding(index)
-        if (scale := self.weights.optional(f"blk.{index}.layer_output_scale.weight", 1)) is not None:
-            self.owed *= float(scale)
+        if self.weights.has(scale := f"blk.{index}.layer_output_scale.weight"):
+            self.owed *= self.weights.values(scale, 1).item()
         if not _OWED_RANGE[0] <= self.owed <= _OWED_RANGE[1]:
             last, self.owed = Scaled(last, self.owed), 1.0
         yield from (*layers, last)
@@ -42,7 +46,7 @@ class Gemma4(Gemma3):
 
     def attention(self, index: int) -> SelfAttention:
         layer = super().attention(index)
-        ones = torch.ones(layer.head_size, dtype=torch.float32, device=self.weights.backend.device)
+        ones = self.weights.constant(np.ones(layer.head_size))
         return replace(layer, spec=replace(layer.spec, v_norm=Norm(ones, self.eps)))
 
     def attention_scale(self, heads: int, size: int) -> float:
@@ -91,7 +95,7 @@ class Gemma4(Gemma3):
             yield PostNorm(LayerEmbedding(inputs, index, gate, output), self.post_norm(f"{at}.post_norm"))
 
     @cached_property
-    def layer_inputs(self) -> "LayerInputs | None":
+    def layer_inputs(self) -> LayerInputs | None:
         if not (size := self.settings.integer("embedding_length_per_layer_input", 0, least=0)):
             return None
         weights, rows = self.weights, self.depth * size
@@ -131,7 +135,9 @@ class LayerEmbedding:
 
 
 def _gated(gate: Tensor, value: Tensor) -> Tensor:
-    return F.gelu(gate, approximate="tanh").mul_(value)
+    from torch.nn.functional import gelu
+
+    return gelu(gate, approximate="tanh").mul_(value)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from nybble.layers import SelfAttention
 from nybble.models.decoder import Decoder
-from nybble.nn import SelfAttention
 
 
 class GptOss(Decoder):

@@ -1,8 +1,8 @@
 """Granite, dense or with experts: llama with multipliers."""
 
 from nybble.backends.records import Norm
+from nybble.layers import Layer, Parallel, Rope
 from nybble.models.llama import Llama
-from nybble.nn import Layer, Parallel, Rope
 
 
 class Granite(Llama):

@@ -4,9 +4,6 @@ from collections.abc import Collection, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
-import torch
-
-from nybble import backends
 from nybble.architectures import ARCHITECTURES, architecture_of
 from nybble.backends import Backend
 from nybble.errors import FormatError, ResourceError, naming
@@ -14,56 +11,75 @@ from nybble.gguf import File, TensorInfo
 from nybble.models.decoder import Decoder
 from nybble.models.model import Model
 from nybble.models.settings import Settings
-from nybble.models.weights import Outline, Reader, Survey, Weights
+from nybble.models.weights import Survey, Weights
 from nybble.progress import progress
 
 
 def load(file: File, backend: Backend, context: int | None = None) -> Model:
     """`context` is the most tokens that a sequence will have; some models change their RoPE or attention with it."""
-    needed = _checked_size(file)
-    free = backend.free_memory()
-    too_little = ResourceError(
-        f"too little memory on {backend.device}: the weights of {file.path.name} take {needed / 1e6:,.0f} MB, "
-        f"and {free / 1e6:,.0f} MB are free"
-    )
-    if needed > free:
-        raise too_little
+    import torch
+
+    from nybble.models.reader import Reader
+
+    needed, free = survey(file)[1], backend.free_memory()
+    check_memory(file, needed, free, backend.device)
     try:
         with progress(f"Loading {file.path.name}", needed) as advance:
             vocabulary = _vocabulary_size(file.metadata, file.tensors)
             return _decoder(file.metadata, Reader(backend, file, advance), vocabulary, context).build()
     except (MemoryError, torch.OutOfMemoryError):  # reordered weights take a little more than the file's
-        raise too_little from None
+        raise _too_little(file, needed, free, backend.device) from None
 
 
 def outline(file: File, context: int | None = None) -> Decoder:
     """A decoder whose layers have all that `load` would give them but their matrices."""
-    _checked_size(file)
-    weights = Outline(backends.resolve("reference"), file)
-    return _decoder(file.metadata, weights, _vocabulary_size(file.metadata, file.tensors), context)
+    from nybble.models.reader import Outline
+
+    survey(file)
+    return _decoder(file.metadata, Outline(file), _vocabulary_size(file.metadata, file.tensors), context)
 
 
-def _checked_size(file: File) -> int:
+def survey(file: File, context: int | None = None) -> tuple[Model, int]:
+    """From the header alone: a model that has every shape but cannot run, and the bytes of its weights."""
     with naming(file.path):
-        return sum(tensor.nbytes for tensor in used_tensors(file.metadata, file.tensors))
+        model, tensors = _surveyed(file.metadata, file.tensors, context)
+    return model, sum(tensor.nbytes for tensor in tensors)
+
+
+def check_memory(file: File, needed: int, free: int, device: object) -> None:
+    if needed > free:
+        raise _too_little(file, needed, free, device)
 
 
 def used_tensors(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> list[TensorInfo]:
     """Those that the model would read. Raises if anything about them or the metadata would keep it from running."""
-    architecture_of(metadata)
-    survey = Survey(backends.resolve("reference"), tensors, tensors)
-    decoder = _decoder(metadata, survey, _vocabulary_size(metadata, tensors))
-    decoder.build()
-    decoder.settings.refuse_unread()
-    survey.refuse_unused()
-    return list(survey.wanted.values())
+    return _surveyed(metadata, tensors)[1]
 
 
 def tensors_for(metadata: Mapping[str, Any], optional: Collection[str] = ()) -> list[TensorInfo]:
     """The tensors, as F32, that a file with this metadata needs, and those of `optional` that it has a use for."""
-    survey = Survey(backends.resolve("reference"), optional, None)
-    _decoder(metadata, survey, metadata[f"{architecture_of(metadata)}.vocab_size"]).build()
-    return list(survey.wanted.values())
+    weights = Survey(optional, None)
+    _decoder(metadata, weights, metadata[f"{architecture_of(metadata)}.vocab_size"]).build()
+    return list(weights.wanted.values())
+
+
+def _surveyed(
+    metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], context: int | None = None
+) -> tuple[Model, list[TensorInfo]]:
+    architecture_of(metadata)
+    weights = Survey(tensors, tensors)
+    decoder = _decoder(metadata, weights, _vocabulary_size(metadata, tensors), context)
+    model = decoder.build()
+    decoder.settings.refuse_unread()
+    weights.refuse_unused()
+    return model, list(weights.wanted.values())
+
+
+def _too_little(file: File, needed: int, free: int, device: object) -> ResourceError:
+    return ResourceError(
+        f"too little memory on {device}: the weights of {file.path.name} take {needed / 1e6:,.0f} MB, "
+        f"and {free / 1e6:,.0f} MB are free"
+    )
 
 
 def _decoder(metadata: Mapping[str, Any], weights: Weights, vocabulary: int, context: int | None = None) -> Decoder:

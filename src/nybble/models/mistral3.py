@@ -1,12 +1,16 @@
 """Ministral 3 and its kin: llama whose queries grow with each multiple of the original context."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
+from nybble.layers import SelfAttention, Step
 from nybble.models.llama import Llama
 from nybble.models.rope import original_context
-from nybble.nn import SelfAttention, Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Mistral3(Llama):

@@ -1,20 +1,21 @@
 """A loaded model: an embedding, layers that each add to the residual stream, and an output projection."""
 
-from collections import Counter
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import NamedTuple, get_args
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
-import torch
-from torch import Tensor
-
+from nybble import formats
 from nybble.backends import Backend
-from nybble.backends.cache_codes import LEVELS
-from nybble.backends.records import Batch, CacheType, KVCache, Matrix, Norm, Projection, RecurrentState
+from nybble.backends.records import PAGE, Batch, CacheType, Matrix, Norm, Projection, RecurrentState
 from nybble.errors import InputError
-from nybble.nn import Layer, State, Step
+from nybble.layers import Layer, State, Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class CacheShape(NamedTuple):
@@ -72,31 +73,30 @@ class Model:
 
     @property
     def slot_bytes(self) -> int:
-        return sum(torch.float32.itemsize * prod(shape) for layer in self.slots for shape in layer)
+        return sum(4 * prod(shape) for layer in self.slots for shape in layer)
 
     def page_bytes(self, kv_type: CacheType) -> tuple[int, ...]:
         """The size of a page of each of `windows`, in all its layers."""
-        sizes = dict.fromkeys(self.windows, 0)
-        for shape, layers in Counter(self.caches).items():
-            sizes[shape.window] += layers * sum(part.nbytes for part in self._cache(shape, 1, kv_type).tensors)
+        if kv_type not in get_args(CacheType):
+            raise InputError(f"kv_type is {kv_type!r}, and must be one of {', '.join(get_args(CacheType))}")
+        format, sizes = formats.named(kv_type), dict.fromkeys(self.windows, 0)
+        for window, heads, size in self.caches:
+            if size % format.block_size:
+                raise InputError(f"kv_type {kv_type} needs heads of a multiple of 32, and this model's are {size}")
+            sizes[window] += 2 * PAGE * heads * format.row_bytes(size)
         return tuple(sizes.values())
 
     def allocate(self, pages: Sequence[int], slots: int, kv_type: CacheType) -> State:
         """That many pages of each of `windows`. No memory is touched."""
+        import torch
+
         pools, device = dict(zip(self.windows, pages, strict=True)), self.backend.device
         return State(
-            tuple(self._cache(shape, pools[shape.window], kv_type) for shape in self.caches),
+            tuple(
+                self.backend.allocate_cache(pools[window], heads, size, kv_type) for window, heads, size in self.caches
+            ),
             tuple(
                 RecurrentState(*(torch.empty(slots, *shape, dtype=torch.float32, device=device) for shape in layer))
                 for layer in self.slots
             ),
         )
-
-    def _cache(self, shape: CacheShape, pages: int, kv_type: CacheType) -> KVCache:
-        if kv_type not in get_args(CacheType):
-            raise InputError(f"kv_type is {kv_type!r}, and must be one of {', '.join(get_args(CacheType))}")
-        if kv_type in LEVELS and shape.head_size % 32:
-            raise InputError(
-                f"kv_type {kv_type} needs heads of a multiple of 32, and this model's are {shape.head_size}"
-            )
-        return self.backend.allocate_cache(pages, shape.heads, shape.head_size, kv_type)

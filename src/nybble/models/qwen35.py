@@ -1,9 +1,9 @@
 """Qwen 3.5, dense or with experts: mostly Gated DeltaNet layers, and some of gated attention."""
 
 from nybble.backends.records import DeltaNet, Norm
+from nybble.layers import DeltaNetLayer, Layer, Mixture, Rope
 from nybble.models.decoder import MAX_HEAD_SIZE
 from nybble.models.qwen import Qwen3
-from nybble.nn import DeltaNetLayer, Layer, Mixture, Rope
 
 _MAX_TAPS = 16
 

@@ -2,19 +2,19 @@
 
 from math import ceil, floor, log, pi
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from nybble.errors import UnsupportedError
+from nybble.layers import Rope
 from nybble.models.settings import MAX_POSITIONS, Settings
 from nybble.models.weights import Weights
-from nybble.nn import Rope
 
 _SCALINGS = ("none", "linear", "yarn", "longrope")
 
 
 def plain_rope(settings: Settings, weights: Weights, size: int, base_key: str = "rope.freq_base") -> Rope:
-    return Rope(pair_frequencies(size, _base(settings, base_key)).float().to(weights.backend.device))
+    return Rope(weights.constant(pair_frequencies(size, _base(settings, base_key))))
 
 
 def scaled_rope(settings: Settings, weights: Weights, size: int, context: int, yarn_truncates: bool) -> Rope:
@@ -31,13 +31,12 @@ def scaled_rope(settings: Settings, weights: Weights, size: int, context: int, y
     elif scaling != "none":
         frequencies /= factor
 
-    divisors = weights.optional("rope_freqs.weight", size // 2)
-    if divisors is None and (scaling == "longrope" or weights.has("rope_factors_long.weight")):
-        long, short = (weights.vector(f"rope_factors_{name}.weight", size // 2) for name in ("long", "short"))
-        divisors = long if context > original_context(settings) else short
-    if divisors is not None:
-        frequencies /= divisors.cpu()
-    return Rope(frequencies.float().to(weights.backend.device), magnitude)
+    if weights.has("rope_freqs.weight"):
+        frequencies /= weights.values("rope_freqs.weight", size // 2)
+    elif scaling == "longrope" or weights.has("rope_factors_long.weight"):
+        long, short = (weights.values(f"rope_factors_{name}.weight", size // 2) for name in ("long", "short"))
+        frequencies /= long if context > original_context(settings) else short
+    return Rope(weights.constant(frequencies), magnitude)
 
 
 def original_context(settings: Settings) -> int:
@@ -51,11 +50,11 @@ def _base(settings: Settings, key: str) -> float:
     return base
 
 
-def pair_frequencies(size: int, base: float) -> Tensor:
-    return torch.pow(base, -torch.arange(0, size, 2, dtype=torch.float64) / size)
+def pair_frequencies(size: int, base: float) -> NDArray[np.float64]:
+    return np.power(base, -np.arange(0, size, 2) / size)
 
 
-def _yarn_ramp(settings: Settings, size: int, base: float, truncates: bool) -> Tensor:
+def _yarn_ramp(settings: Settings, size: int, base: float, truncates: bool) -> NDArray[np.float64]:
     """From 0 for pairs that turn often within the original context, and keep their pace, to 1 for those that slow."""
 
     def pair_that_turns(times: float) -> float:
@@ -66,7 +65,7 @@ def _yarn_ramp(settings: Settings, size: int, base: float, truncates: bool) -> T
     if settings.flag("rope.scaling.yarn_truncate", truncates):
         low, high = floor(low), ceil(high)
     low, high = max(low, 0), min(high, size - 1)
-    return ((torch.arange(size // 2, dtype=torch.float64) - low) / max(high - low, 0.001)).clamp(0, 1)
+    return np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1)
 
 
 def _yarn_magnitude(settings: Settings, factor: float) -> float:

@@ -1,21 +1,26 @@
 """Where an architecture gets its tensors. It is built twice: over a survey that reads nothing, then over the file."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from nybble import formats
 from nybble.backends import Backend
 from nybble.backends.records import Matrix, Projection
 from nybble.errors import FormatError, UnsupportedError
-from nybble.gguf import File, TensorInfo
-from nybble.nn.loading import dense
+from nybble.gguf import TensorInfo
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Shape = tuple[int, ...]
+Values = NDArray[np.floating]
 
 
 class Weights(ABC):
@@ -27,8 +32,12 @@ class Weights(ABC):
         self.skipped: set[str] = set()
 
     @abstractmethod
-    def vector(self, name: str, *shape: int) -> Tensor:
-        """A small tensor, in float32."""
+    def values(self, name: str, *shape: int) -> Values:
+        """A small tensor, on the host."""
+
+    @abstractmethod
+    def constant(self, values: Values) -> Tensor:
+        """In float32, on the device."""
 
     @abstractmethod
     def matrices(self, parts: Mapping[str, Shape], pieces: int = 1) -> list[Matrix]:
@@ -43,6 +52,9 @@ class Weights(ABC):
     def skip(self, *prefixes: str) -> None:
         """Declares that tensors whose names start so are rightly unused."""
         self.skipped.update(prefixes)
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return self.constant(self.values(name, *shape))
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
         return self.vector(name, *shape) if self.has(name) else None
@@ -59,7 +71,7 @@ class Weights(ABC):
         if factor == 1:
             return Projection(matrix, bias, scale)
         if scale is None:
-            scale = torch.ones(matrix.shape[:-2] or 1, dtype=torch.float32, device=self.backend.device)
+            scale = self.constant(np.ones(matrix.shape[:-2] or 1))
         return Projection(matrix, None if bias is None else bias * factor, scale * factor)
 
     def halves(self, name: str, *shape: int) -> tuple[Projection, Projection]:
@@ -79,9 +91,9 @@ class Weights(ABC):
 
     def _joined(self, parts: Mapping[str, Shape]) -> Projection:
         (matrix,) = self.matrices({f"{name}.weight": shape for name, shape in parts.items()})
-        biases = [self.vector(f"{name}.bias", *shape[:-1]) for name, shape in parts.items() if self.has(f"{name}.bias")]
+        biases = [self.values(f"{name}.bias", *shape[:-1]) for name, shape in parts.items() if self.has(f"{name}.bias")]
         scales = [self._scale(name, shape) for name, shape in parts.items()]
-        return Projection(matrix, torch.cat(biases) if biases else None, scales[0])
+        return Projection(matrix, self.constant(np.concatenate(biases)) if biases else None, scales[0])
 
     def _scale(self, name: str, shape: Shape) -> Tensor | None:
         self.skip(f"{name}.input_scale")  # for hardware that rounds the activations to 4 bits too
@@ -91,17 +103,21 @@ class Weights(ABC):
 class Survey(Weights):
     """Notes and checks what is asked for, and hands out stand-ins. With no tensors to check against, it only notes."""
 
-    def __init__(self, backend: Backend, names: Collection[str], tensors: Mapping[str, TensorInfo] | None) -> None:
-        super().__init__(backend, names)
+    def __init__(self, names: Collection[str], tensors: Mapping[str, TensorInfo] | None) -> None:
+        super().__init__(cast(Backend, None), names)  # the model is never run
         self.tensors = tensors
         self.wanted: dict[str, TensorInfo] = {}
 
-    def vector(self, name: str, *shape: int) -> Tensor:
-        return torch.ones(1).expand(self.info(name, shape).shape).view(shape)
+    def values(self, name: str, *shape: int) -> Values:
+        self.info(name, shape)
+        return np.broadcast_to(np.float32(1), shape)
+
+    def constant(self, values: Values) -> Tensor:
+        return cast("Tensor", values)  # an architecture only scales it, and takes its length
 
     def matrices(self, parts: Mapping[str, Shape], pieces: int = 1) -> list[Matrix]:
         tensors = [self.info(name, shape) for name, shape in parts.items()]
-        return [Matrix(tensors[0].format, _piece_shape(list(parts.values()), pieces), ())] * pieces
+        return [Matrix(tensors[0].format, piece_shape(list(parts.values()), pieces), ())] * pieces
 
     def info(self, name: str, shape: Shape) -> TensorInfo:
         tensor = TensorInfo.of(name, "F32", shape) if self.tensors is None else self.tensors.get(name)
@@ -121,48 +137,7 @@ class Survey(Weights):
             raise UnsupportedError(f"tensor {unused[0]!r}{others} would be left unused by this architecture")
 
 
-class Outline(Survey):
-    """Reads only a file's small tensors."""
-
-    def __init__(self, backend: Backend, file: File) -> None:
-        super().__init__(backend, file.tensors, file.tensors)
-        self.file = file
-
-    def vector(self, name: str, *shape: int) -> Tensor:
-        return dense(self.file, name).view(shape)
-
-
-class Reader(Weights):
-    """Moves a surveyed file's tensors to the back end, and lets go of each one's pages."""
-
-    def __init__(self, backend: Backend, file: File, advance: Callable[[float], None]) -> None:
-        super().__init__(backend, file.tensors)
-        self.file, self.advance = file, advance
-
-    def vector(self, name: str, *shape: int) -> Tensor:
-        values = dense(self.file, name)
-        self._finish(name)
-        return values.view(shape).to(self.backend.device)
-
-    def matrices(self, parts: Mapping[str, Shape], pieces: int = 1) -> list[Matrix]:
-        format, shape = self.file.tensors[next(iter(parts))].format, _piece_shape(list(parts.values()), pieces)
-        rows = [self.file.data(name).reshape(*shape[:-2], -1, format.row_bytes(shape[-1])) for name in parts]
-        cut = np.split(np.concatenate(rows, -2) if len(rows) > 1 else rows[0], pieces, -2)
-        matrices = [self.backend.store(np.ascontiguousarray(piece), format, shape) for piece in cut]
-        self.sources |= dict.fromkeys(matrices, tuple(parts))
-        for name in parts:
-            self._finish(name)
-        return matrices
-
-    def info(self, name: str, shape: Shape) -> TensorInfo:
-        return self.file.tensors[name]
-
-    def _finish(self, name: str) -> None:
-        self.file.release(name)
-        self.advance(self.file.tensors[name].nbytes)
-
-
-def _piece_shape(shapes: Sequence[Shape], pieces: int) -> Shape:
+def piece_shape(shapes: Sequence[Shape], pieces: int) -> Shape:
     """A vector counts as one row."""
     rows = sum(shape[-2] if len(shape) > 1 else 1 for shape in shapes)
     return (*shapes[0][:-2], rows // pieces, shapes[0][-1])

@@ -16,7 +16,7 @@ from nybble.backends.reference import ReferenceBackend
 from nybble.backends.reference.linear import activate, normalize
 from nybble.errors import InputError
 from nybble.formats import Format
-from nybble.nn import State
+from nybble.layers import State
 from nybble.quantizer.source import floats
 from nybble.text import Tokenizer
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
-from nybble.engine import Piece
+from nybble.engine.request import Piece
 from nybble.errors import Error, ResourceError
 from nybble.llm import LLM
 from nybble.server.errors import describe

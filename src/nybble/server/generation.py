@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from nybble.engine import Piece, Request
+from nybble.engine.request import Piece, Request
 from nybble.llm import LLM
 from nybble.server.plans import Plan
 from nybble.server.protocol import GenerationRequest

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nybble.engine import Sampling
+from nybble.engine.options import Sampling
 from nybble.errors import InputError
 from nybble.llm import LLM
 from nybble.server.calls import Tools, call_schema

@@ -30,7 +30,8 @@ def rope_parts(parameters: Mapping[str, Any], head_size: int, context: int) -> t
             keys |= {f"scaling.{key}": value for key, value in _yarn(rope, original, context).items()}
         case "llama3":
             low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-            kept = ((original * pair_frequencies(size, base) / (2 * pi) - low) / max(high - low, 1e-9)).clamp(0, 1)
+            turns = torch.from_numpy(original * pair_frequencies(size, base) / (2 * pi))
+            kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
             tensors["rope_freqs"] = 1 / (kept + (1 - kept) / rope.number("factor"))
         case "longrope" | "su":
             stretch = max(rope.number("factor", context / original), 1)

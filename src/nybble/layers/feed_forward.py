@@ -1,12 +1,15 @@
 """The layers that work on each token alone."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from nybble.backends.records import Activation, Norm, Projection, Routing
-from nybble.nn.layer import Step
+from nybble.layers.layer import Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,7 @@ class Mixture:
         backend = step.backend
         logits = backend.linear(x, self.router, norm=self.router_norm)
         if self.shared:
-            logits, gate = logits[:, :-1], backend.apply(torch.sigmoid, logits[:, -1:])
+            logits, gate = logits[:, :-1], backend.apply(lambda gate: gate.sigmoid(), logits[:, -1:])
             residual = backend.combine(self.shared(x, step, None)[:, None], gate, residual=residual)
         routing = backend.route(logits, self.top)
         assert routing.weights is not None

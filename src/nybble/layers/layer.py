@@ -1,13 +1,16 @@
 """What every layer is given, and the ways in which layers join."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Protocol
 
 from nybble.backends import Backend
 from nybble.backends.records import Batch, KVCache, Norm, RecurrentState
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,14 @@ class Step:
     embedded: Tensor  # [T, width]
     batches: Mapping[int | None, Batch]  # by window
     state: State
-    _shared: dict[Callable[["Step"], Tensor], Tensor] = field(default_factory=dict)
+    _shared: dict[Callable[[Step], Tensor], Tensor] = field(default_factory=dict)
 
     @property
     def batch(self) -> Batch:
         """For everything but the pages, which differ from window to window."""
         return next(iter(self.batches.values()))
 
-    def shared(self, compute: Callable[["Step"], Tensor]) -> Tensor:
+    def shared(self, compute: Callable[[Step], Tensor]) -> Tensor:
         """`compute(self)`, run once however many layers ask."""
         if compute not in self._shared:
             self._shared[compute] = compute(self)

@@ -1,12 +1,16 @@
 """The layers that mix tokens."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from nybble.backends.records import Attention, DeltaNet, Norm, Projection
-from nybble.nn.layer import Step
+from nybble.layers.layer import Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
