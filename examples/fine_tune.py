@@ -26,14 +26,15 @@ def asked(question):
 
 
 def training_batch(llm):
-    """Each conversation as the model's own template writes it. Only the answers are learnt."""
-    inputs, labels = [], []
-    for question, answer in FACTS.items():
-        prompt = llm.template.encode(asked(question))
-        reply = [*llm.tokenizer.encode(answer), llm.tokenizer.eos_id]
-        inputs.append(torch.tensor(prompt + reply))
-        labels.append(torch.tensor([IGNORED] * len(prompt) + reply))
-    return pad_sequence(inputs, batch_first=True), pad_sequence(labels, batch_first=True, padding_value=IGNORED)
+    """Each conversation as the model's own template writes it.
+
+    The questions are learnt too. On so little text, whatever is left out of the loss drifts until rounding can sway it.
+    """
+    texts = [
+        torch.tensor([*llm.template.encode(asked(question)), *llm.tokenizer.encode(answer), llm.tokenizer.eos_id])
+        for question, answer in FACTS.items()
+    ]
+    return pad_sequence(texts, batch_first=True), pad_sequence(texts, batch_first=True, padding_value=IGNORED)
 
 
 def show_answers(llm):
@@ -45,7 +46,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", default="quill-island.gguf")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
