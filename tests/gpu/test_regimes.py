@@ -38,7 +38,7 @@ def test_each_regime_can_be_forced(regime, portable):
 
 @needs_card
 def test_the_library_works_through_weights_larger_than_its_scratch(monkeypatch):
-    monkeypatch.setattr("nybble.backends.gpu.library.SCRATCH_BYTES", 1)
+    monkeypatch.setattr("nybble.backends.expanded.GPU_BYTES", 1)
     assert_matches_reference(gpu(), "linear", randn(4096, 256), [Projection(random_matrix("Q4_K", 601, 256))])
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from nybble import QTensor, formats, ops
+from nybble.backends import expanded
 from nybble.backends.reference.linear import activate
 from nybble.ops import registered
 from tests.support.kernels import BOUNDS, error, randn, random_bytes
@@ -32,8 +33,8 @@ def dense_experts(x, w, ids):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(registered, "CPU_CHUNK", 1)
-    monkeypatch.setattr(registered, "GPU_CHUNK", 1)
+    monkeypatch.setattr(expanded, "CPU_BYTES", 1)
+    monkeypatch.setattr(expanded, "GPU_BYTES", 1)
 
 
 @pytest.mark.parametrize("format", formats.WEIGHTS, ids=lambda format: format.name)

@@ -19,6 +19,7 @@ from nybble.backends.records import (
     KVCache,
     Matrix,
     Norm,
+    Picking,
     Precision,
     Projection,
     RecurrentState,
@@ -100,6 +101,11 @@ class Backend(ABC):
     ) -> Tensor:
         """activation(gate(norm(x))) * up(norm(x)), with the shapes of `linear`."""
 
+    def product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """`linear` as a PyTorch program wants it: x has any strides and float type, and the result has that type."""
+        projection = Projection(matrix, None if bias is None else bias.float().contiguous())
+        return self.linear(x.float().contiguous(), [projection]).to(x.dtype)
+
     @abstractmethod
     def rms_norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
         """[T, K] -> [T, K]: norm(x) + residual."""
@@ -111,6 +117,10 @@ class Backend(ABC):
     @abstractmethod
     def combine(self, y: Tensor, weights: Tensor, *, residual: Tensor | None = None) -> Tensor:
         """[T, k, N] and [T, k] -> [T, N]: the weighted sum over k, plus `residual`."""
+
+    @abstractmethod
+    def hadamard(self, x: Tensor) -> Tensor:
+        """Each row's orthonormal Walsh-Hadamard transform, for contiguous [T, power of two] of any float type."""
 
     # Sequence mixing
 
@@ -168,9 +178,14 @@ class Backend(ABC):
         """`function(*tensors)`, for the rare arithmetic in a step that is plain PyTorch."""
         return function(*tensors)
 
-    def argmax(self, logits: Tensor, peaks: Tensor, indices: Tensor) -> None:
-        """For use in `apply`: each row's largest value and its first int64 index; or NaN and any index."""
-        peaks[:], indices[:] = logits.max(-1)
+    def pick(self, logits: Tensor, draws: Tensor, peaks: Tensor, tokens: Tensor, picking: Picking) -> None:
+        """For use in `apply`: [R, V] and a float32 `Draw` a row -> each row's largest logit, and its int64 token.
+
+        A row's token does not depend on the other rows. One with NaN gets a NaN peak, and still some valid token.
+        """
+        from nybble.backends.reference.sampling import pick
+
+        peaks[:], tokens[:] = pick(logits, draws, picking)
 
     def upload(self, values: npt.NDArray[Any], into: Tensor) -> None:
         """Copies to the device without waiting for it. `values` is free to change afterwards."""

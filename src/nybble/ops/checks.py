@@ -33,10 +33,18 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
 
 def is_watched(*tensors: Tensor | None) -> bool:
     """Whether autograd, a compiler or a tracer must see what is done with these."""
+    return is_traced(*tensors) or needs_gradient(*tensors)
+
+
+def is_traced(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return True
-    learns = torch.is_grad_enabled()
-    return any(x is not None and (type(x) not in _PLAIN or (learns and x.requires_grad)) for x in tensors)
+    has_mode = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return bool(has_mode) or any(x is not None and type(x) not in _PLAIN for x in tensors)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 _PLAIN = (Tensor, torch.nn.Parameter)

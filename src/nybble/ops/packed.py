@@ -1,5 +1,6 @@
 """The operations on packed weights."""
 
+from collections.abc import Callable
 from typing import get_args
 
 import torch
@@ -8,7 +9,16 @@ from torch import Tensor
 from nybble.backends.records import Activation, Precision
 from nybble.errors import InputError
 from nybble.ops import registered, replay
-from nybble.ops.checks import FLOATS, INTEGERS, check_choice, check_tensor, check_weights, is_watched
+from nybble.ops.checks import (
+    FLOATS,
+    INTEGERS,
+    check_choice,
+    check_tensor,
+    check_weights,
+    is_traced,
+    is_watched,
+    needs_gradient,
+)
 from nybble.tensor import QTensor
 
 _ACTIVATIONS, _PRECISIONS = get_args(Activation), get_args(Precision)
@@ -22,14 +32,12 @@ def linear(x: Tensor, w: QTensor, bias: Tensor | None = None, *, precision: Prec
         check_tensor("bias", bias, FLOATS, w.device)
         if bias.shape != w.shape[:1]:
             raise InputError(f"bias has shape {tuple(bias.shape)}, but w has {w.shape[0]} rows")
-    if is_watched(rows, bias):
-        y = registered.linear_op(rows, [*w.matrix.streams], w.signature, bias, None, precision)
-    elif rows.is_cpu and rows.shape[0] == 1:
+    run = _linear_for(rows, bias)
+    if run is registered.linear and rows.is_cpu and rows.shape[0] == 1:
         y = replay.matvec(rows, w, bias, precision)
     else:
-        y = registered.linear(rows, [*w.matrix.streams], w.signature, bias, None, precision)
-    result: Tensor = y.view(*x.shape[:-1], w.shape[0])
-    return result
+        y = run(rows, [*w.matrix.streams], w.signature, bias, None, precision)
+    return y.view(*x.shape[:-1], w.shape[0])
 
 
 def experts(x: Tensor, w: QTensor, ids: Tensor, *, precision: Precision = "fast") -> Tensor:
@@ -37,8 +45,7 @@ def experts(x: Tensor, w: QTensor, ids: Tensor, *, precision: Precision = "fast"
     check_weights("w", w, rank=3)
     check_tensor("ids", ids, INTEGERS)
     rows, indices = _inputs(x, w, ids, precision)
-    run = registered.linear_op if is_watched(rows, ids) else registered.linear
-    return run(rows, [*w.matrix.streams], w.signature, None, indices, precision)
+    return _linear_for(rows, ids)(rows, [*w.matrix.streams], w.signature, None, indices, precision)
 
 
 def glu(
@@ -71,6 +78,12 @@ def embedding(ids: Tensor, w: QTensor) -> Tensor:
     indices = _indices(ids, w).flatten()
     run = registered.embedding_op if is_watched(ids) else registered.embedding
     return run(indices, [*w.matrix.streams], w.signature).view(*ids.shape, w.shape[1])
+
+
+def _linear_for(*tensors: Tensor | None) -> Callable[..., Tensor]:
+    if is_traced(*tensors):
+        return registered.linear_op
+    return registered.EagerLinear.apply if needs_gradient(*tensors) else registered.linear
 
 
 def _inputs(x: Tensor, w: QTensor, ids: Tensor | None, precision: Precision) -> tuple[Tensor, Tensor | None]:

@@ -1,10 +1,9 @@
 """The operations as `torch.library` sees them, with their shapes and gradients. Arguments are trusted.
 
 An operator takes only tensors and plain values, so a weight comes as its streams and its `QTensor.signature`.
-x is [T, K], or with ids [T, k] it may be [T, k, K]. Calls that nothing watches skip the dispatcher.
+x is [T, K], or with ids [T, k] it may be [T, k, K] and there is no bias.
 """
 
-from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
 from typing import Any, cast
@@ -14,40 +13,33 @@ from torch import Tensor
 
 from nybble import backends
 from nybble.backends import Backend
+from nybble.backends.expanded import multiply_transposed
 from nybble.backends.records import Activation, Matrix, Projection, Routing
 from nybble.backends.reference.linear import activate
+from nybble.ops.checks import is_watched
 from nybble.tensor import SIGNATURES
-
-# Weights expanded at once. On a CPU they should still be in the cache when they are multiplied.
-CPU_CHUNK, GPU_CHUNK = 1 << 20, 1 << 26
-_MANY_TOKENS = 384  # from here on a GPU multiplies expanded weights, which for bfloat16 needs no other conversion
 
 
 def linear(
     x: Tensor, w: list[Tensor], signature: str, bias: Tensor | None, ids: Tensor | None, precision: str
 ) -> Tensor:
     backend, matrix = _backend(signature, precision), _matrix(w, signature)
-    is_long = ids is None and len(x) >= _MANY_TOKENS and not backend.deterministic
-    if is_long and x.dtype == _operand(backend) == torch.bfloat16:
-        y = x.new_empty(len(x), matrix.rows)
-        for rows, weights in _expanded(backend, matrix, 0):
-            torch.mm(x, weights.T, out=y[:, rows])
-        return y if bias is None else y.add_(bias)
-    projection = Projection(matrix, None if bias is None else _floats(bias))
-    return backend.linear(_floats(x), [projection], routing=_routing(ids)).to(x.dtype)
+    if ids is None:
+        return backend.product(x, matrix, bias)
+    return backend.linear(_floats(x), [Projection(matrix)], routing=_routing(ids)).to(x.dtype)
 
 
 def linear_transposed(y: Tensor, w: list[Tensor], signature: str, ids: Tensor | None, precision: str) -> Tensor:
     """[T, N] -> [T, K], or with ids [T, k, N] -> [T, k, K]: y times the weights, not their transpose."""
     backend, matrix = _backend(signature, precision), _matrix(w, signature)
     if ids is None:
-        return _times_weights(y, backend, matrix, 0).to(y.dtype)
+        return multiply_transposed(backend, y, matrix)
     chosen, visits = ids.flatten().sort(stable=True)
     starts = torch.searchsorted(chosen, torch.arange(matrix.shape[0] + 1, device=ids.device)).tolist()
     rows, x = y.flatten(0, 1), y.new_zeros(ids.numel(), matrix.columns)
     for expert, (start, end) in enumerate(pairwise(starts)):
         if end > start:
-            x[visits[start:end]] = _times_weights(rows[visits[start:end]], backend, matrix, expert).to(y.dtype)
+            x[visits[start:end]] = multiply_transposed(backend, rows[visits[start:end]], matrix, expert)
     return x.view(*ids.shape, matrix.columns)
 
 
@@ -88,27 +80,6 @@ def _routing(ids: Tensor | None) -> Routing | None:
     return None if ids is None else Routing(ids.contiguous())
 
 
-def _operand(backend: Backend) -> torch.dtype:
-    return torch.bfloat16 if backend.device.type != "cpu" and backend.precision in ("fast", "bf16") else torch.float32
-
-
-def _expanded(backend: Backend, matrix: Matrix, expert: int) -> Iterator[tuple[slice, Tensor]]:
-    chunk = CPU_CHUNK if backend.device.type == "cpu" else GPU_CHUNK
-    step = max(chunk // max(matrix.columns, 1) // 64, 1) * 64
-    for first in range(0, matrix.rows, step):
-        rows = range(first, min(first + step, matrix.rows))
-        yield slice(first, rows.stop), backend.dequantize_rows(matrix, expert, rows, _operand(backend))
-
-
-def _times_weights(y: Tensor, backend: Backend, matrix: Matrix, expert: int) -> Tensor:
-    y, total = y.to(_operand(backend)), None
-    with torch.autocast(y.device.type, enabled=False):
-        for rows, weights in _expanded(backend, matrix, expert):
-            product = y[:, rows] @ weights
-            total = product if total is None else total.float().add_(product)
-    return y.new_zeros(len(y), matrix.columns) if total is None else total
-
-
 linear_op = torch.library.custom_op("nybble::linear", linear, mutates_args=())
 linear_transposed_op = torch.library.custom_op("nybble::linear_transposed", linear_transposed, mutates_args=())
 glu_op = torch.library.custom_op("nybble::glu", glu, mutates_args=())
@@ -132,7 +103,7 @@ embedding_op.register_fake(lambda ids, w, signature: _like(ids, None, signature,
 
 
 def _input_gradient(y: Tensor, axes: int, w: list[Tensor], signature: str, ids: Tensor | None, precision: str) -> Any:
-    x = linear_transposed_op(y, w, signature, ids, precision)
+    x = (linear_transposed_op if is_watched(y) else linear_transposed)(y, w, signature, ids, precision)
     return x.sum(1) if x.ndim > axes else x  # one input served all of a token's experts
 
 
@@ -175,3 +146,18 @@ def _glu_backward(ctx: Any, y: Tensor) -> tuple[Any, ...]:
 linear_op.register_autograd(_linear_backward, setup_context=_remember_linear)
 linear_transposed_op.register_autograd(_transposed_backward, setup_context=_remember_linear)
 glu_op.register_autograd(_glu_backward, setup_context=_remember_glu)
+
+
+class EagerLinear(torch.autograd.Function):
+    """`linear_op` for autograd alone. The operator costs the host more time than a GPU takes over most matrices."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        y = linear(*inputs)
+        _remember_linear(ctx, inputs, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, y: Tensor) -> tuple[Any, ...]:
+        x, _, *others = _linear_backward(ctx, y)
+        return x, None, *others

@@ -9,18 +9,20 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from nybble.backends import expanded
 from nybble.backends import records as r
 from nybble.backends.base import Backend
 from nybble.backends.gpu import (
-    argmax,
     attention,
     cache,
     experts,
+    hadamard,
     heads,
     library,
     matmul,
     matvec,
     recurrent,
+    sampling,
     steps,
     weights,
 )
@@ -87,6 +89,13 @@ class GpuBackend(Backend):
     ) -> Tensor:
         return self._multiply(x, (gate, up), activation, norm, None, routing)
 
+    def product(self, x: Tensor, matrix: r.Matrix, bias: Tensor | None = None) -> Tensor:
+        tokens = x.shape[0]
+        if x.dtype != self.target.narrow or self.choose_regime(tokens, tokens, None) != "library":
+            return super().product(x, matrix, bias)
+        y = expanded.multiply(self, x, matrix, x.new_empty(tokens, matrix.rows))  # with no pass through float32
+        return y if bias is None else y.add_(bias)
+
     def rms_norm(self, x: Tensor, norm: r.Norm, *, residual: Tensor | None = None) -> Tensor:
         return normalize(self.target, x, norm, residual=residual)
 
@@ -95,6 +104,9 @@ class GpuBackend(Backend):
 
     def combine(self, y: Tensor, weights: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return experts.combine(self.target, y, weights, residual)
+
+    def hadamard(self, x: Tensor) -> Tensor:
+        return hadamard.hadamard(self.target, x)
 
     def allocate_cache(self, pages: int, heads: int, head_size: int, type: r.CacheType) -> r.KVCache:
         return cache.allocate(pages, heads, head_size, type, self.device)
@@ -143,8 +155,8 @@ class GpuBackend(Backend):
         )
         return out
 
-    def argmax(self, logits: Tensor, peaks: Tensor, indices: Tensor) -> None:
-        argmax.run(self.target, logits, peaks, indices)
+    def pick(self, logits: Tensor, draws: Tensor, peaks: Tensor, tokens: Tensor, picking: r.Picking) -> None:
+        sampling.pick(self.target, logits, draws, peaks, tokens, picking)
 
     def recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._recorder.record(step) if self.device.type == "cuda" and not self.portable else step
@@ -192,7 +204,7 @@ class GpuBackend(Backend):
             if regime == "matvec":
                 matvec.run(job, self.target, self.precision == "fast")
             elif regime == "library" and not routing:
-                library.run(job, self.target)
+                library.run(job, self.target, self)
             else:
                 operand = self.target.narrow if self._narrows else torch.float32
                 matmul.run(

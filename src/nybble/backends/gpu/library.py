@@ -3,16 +3,14 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from nybble.backends.base import Backend
+from nybble.backends.expanded import multiply
 from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, part_arguments
 from nybble.backends.gpu.norm import normalize
 from nybble.backends.gpu.target import Target, ceil_div
 from nybble.backends.gpu.vendor import await_inputs
-from nybble.backends.gpu.weights import expand
-from nybble.backends.records import Matrix
 
-SCRATCH_BYTES = 256 << 20
 _BLOCK = 2048
 
 
@@ -34,18 +32,7 @@ def _finish(
     tl.store(io.out + place, y, live)
 
 
-def _multiply(target: Target, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    step = max(SCRATCH_BYTES // (matrix.columns * x.itemsize) // 256, 1) * 256
-    for first in range(0, matrix.rows, step):
-        rows = min(step, matrix.rows - first)
-        dense = expand(target, matrix, x.new_empty(rows, matrix.columns), first_row=first)
-        if out.dtype == x.dtype:
-            torch.mm(x, dense.T, out=out[:, first : first + rows])
-        else:
-            torch.mm(x, dense.T, out.dtype, out=out[:, first : first + rows])
-
-
-def run(job: Job, target: Target) -> None:
+def run(job: Job, target: Target, backend: Backend) -> None:
     x, out = job.x, job.out
     if job.norm or x.dtype != target.narrow:
         x = normalize(target, x, job.norm, target.narrow)
@@ -53,7 +40,7 @@ def run(job: Job, target: Target) -> None:
     for projections, part in zip(job.parts, part_arguments(job, [0] * len(job.parts)), strict=True):
         for projection, sums in zip(projections, (out, up), strict=False):
             assert sums is not None
-            _multiply(target, x, projection.matrix, sums[:, part.first_column : part.first_column + part.rows])
+            multiply(backend, x, projection.matrix, sums[:, part.first_column : part.first_column + part.rows])
         if any(extra is not None for extra in (up, job.residual, projections[0].bias, projections[0].scale)):
             grid = (len(out), ceil_div(part.rows, _BLOCK))
             target.launch(_finish, grid, part, io_argument(job), out, up, job.activation, _BLOCK)
