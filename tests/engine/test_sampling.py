@@ -2,28 +2,31 @@ import numpy as np
 import pytest
 import torch
 
-from nybble import InputError, Sampling, backends
-from nybble.engine import device_sampler
-from nybble.engine.sampler import Sampler, draw, log_probabilities
+from nybble import InputError, Sampling
+from nybble.engine.sampler import GREEDY, Sampler, draw, log_probabilities, picking_for
 from nybble.engine.speculation import Drafter
+from tests.support.kernels import HAS_CARD, moved, tuned
 
 OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 FILTERS = [{}, {"temperature": 0.5}, {"top_k": 5}, {"top_k": 300}, {"top_p": 0.7}, {"top_p": 0}, {"min_p": 0.1}]
 FILTERS += [{"top_k": 10**6}, {"min_p": 1}, {"temperature": 1.7, "top_k": 40, "top_p": 0.9, "min_p": 0.05}]
 
 
-def random_logits(size=1500):
+def random_logits(size=4500):
     return np.random.default_rng(0).standard_normal(size, np.float32) * 3
 
 
-def on_device(logits, rows):
-    with backends.available()[0]:
-        batch, settings = torch.tensor(logits).expand(len(rows), -1), torch.tensor(rows, dtype=torch.float32)
-        peaks, tokens = torch.empty(len(rows)), torch.empty(len(rows), dtype=torch.int64)
-    ranks = device_sampler.ranks_to_sort(rows, len(logits))
-    return device_sampler.pick(
-        backends.resolve(batch.device), batch, settings, peaks, tokens, ranks, banned=tokens[:0]
-    ).tolist()
+@pytest.fixture(params=["reference", "gpu"])
+def on_device(request):
+    backend = tuned(request.param)
+
+    def pick(logits, draws):
+        batch, rows = moved((torch.tensor(logits).expand(len(draws), -1), torch.tensor(draws).float()), backend)
+        peaks, tokens = batch.new_empty(len(draws)), batch.new_empty(len(draws), dtype=torch.int64)
+        backend.pick(batch, rows, peaks, tokens, picking_for(draws))
+        return tokens.tolist()
+
+    return pick
 
 
 def transformers_distribution(logits, options):
@@ -40,30 +43,29 @@ def transformers_distribution(logits, options):
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
-def test_both_samplers_invert_the_distribution_that_transformers_gives(filters):
+def test_both_samplers_invert_the_distribution_that_transformers_gives(filters, on_device):
     logits, options = random_logits(), Sampling(seed=3, **OFF | filters)
     sampler = Sampler(options)
     uniforms = [sampler.uniform(position) for position in range(200)]
     expected = transformers_distribution(logits, options).cumsum().searchsorted(uniforms, side="right").tolist()
     assert [sampler.pick(logits, [0] * position) for position in range(200)] == expected
-    assert on_device(logits, [device_sampler.settings_for(sampler, 1500, at) for at in range(200)]) == expected
+    count = 200 if HAS_CARD else 3  # the interpreter is slow
+    assert on_device(logits, [sampler.draw_at(at, len(logits)) for at in range(count)]) == expected[:count]
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-24])
-def test_an_impossible_token_is_never_drawn(filters, uniform):
+def test_an_impossible_token_is_never_drawn(filters, uniform, on_device):
     logits, options = np.full(700, -np.inf, np.float32), Sampling(**OFF | filters)
     logits[[300, 301, 513]] = 1e5
     expected = 513 if uniform else 300
     assert draw(logits, 1e5, options, uniform) == expected
-    assert on_device(logits, [device_sampler.settings_for(Sampler(options), 700, 0)._replace(uniform=uniform)]) == [
-        expected
-    ]
+    assert on_device(logits, [Sampler(options).draw_at(0, 700)._replace(uniform=uniform)]) == [expected]
 
 
-def test_rows_on_the_device_do_not_affect_each_other():
+def test_rows_on_the_device_do_not_affect_each_other(on_device):
     samplers = [Sampler(Sampling(seed=seed, **OFF | filters)) for seed, filters in enumerate(FILTERS)]
-    rows = [device_sampler.GREEDY] + [device_sampler.settings_for(sampler, 1500, 0) for sampler in samplers]
+    rows = [GREEDY] + [sampler.draw_at(0, 4500) for sampler in samplers]
     logits = random_logits().round()  # full of ties
     assert on_device(logits, rows) == [on_device(logits, [row])[0] for row in rows]
     assert on_device(logits, rows) == [logits.argmax()] + [sampler.pick(logits, []) for sampler in samplers]

@@ -94,7 +94,8 @@ def cover(backend):
     )
     for tokens in (1, 64):
         backend.delta_net(*empty(tokens, 772).split([512, 2, 2, 256], 1), spec, state, batch(tokens))
-    backend.argmax(empty(1, 4096), empty(1), empty(1, dtype=torch.int64))
+    backend.hadamard(empty(1, 4096))
+    backend.pick(empty(1, 4096), empty(1, 5), empty(1), empty(1, dtype=torch.int64), "ranked")
 
 
 if __name__ == "__main__":

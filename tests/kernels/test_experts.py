@@ -60,11 +60,11 @@ def test_public_experts(backend):
     assert ops.experts(x[:0], w, ids[:0]).shape == (0, TOP, 37)
 
 
-def test_argmax_takes_the_first_largest_and_notices_nan(backend):
+def test_a_greedy_pick_takes_the_first_largest_and_notices_nan(backend):
     logits = randn(4, 20_001) - 9
     logits[0, [20_000, 8200, 9]], logits[1, -1], logits[2, 77], logits[3] = 5, 1, -torch.nan, -torch.inf
     logits, peaks, indices = moved((logits, torch.zeros(4), torch.zeros(4, dtype=torch.int64)), backend)
-    backend.argmax(logits, peaks, indices)
+    backend.pick(logits, logits.new_zeros(4, 5), peaks, indices, "greedy")
     assert indices[[0, 1, 3]].tolist() == [9, 20_000, 0]
     assert 0 <= indices[2] <= 20_000
     assert peaks.tolist() == pytest.approx([5, 1, torch.nan, -torch.inf], nan_ok=True)

@@ -7,7 +7,8 @@ import torch
 
 from nybble.backends.cache_codes import LEVELS
 from nybble.backends.records import PAGE, Attention, Batch, DeltaNet, Norm, RecurrentState
-from tests.support.kernels import BOUNDS, REFERENCE, error, moved, randn
+from nybble.backends.reference.attention import packed, rotate, unpacked
+from tests.support.kernels import BOUNDS, REFERENCE, assert_matches_reference, error, moved, randn
 
 # Each step gives the tokens that each of three sequences adds: prompts, a mixed step, single tokens, a few each.
 STEPS = [(150, 3, 63), (1, 70, 1), (1, 1, 1), (3, 2, 4)]
@@ -72,6 +73,20 @@ def test_cache_types(backend, kv_type):
     assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 4, 1, 128, 64)
 
 
+@pytest.mark.parametrize(("kv_type", "share"), [("q8_0", 0.94), ("q5_0", 0.94), ("q4_0", 0.96), ("iq4_nl", 0.94)])
+def test_the_cache_rounds_with_less_error_than_mapping_the_peak_to_the_end(kv_type, share):
+    x, levels = randn(2000, 32), torch.tensor(LEVELS[kv_type])
+    scale = x.gather(1, x.abs().argmax(1, keepdim=True)) / levels[0]
+    plain = levels[(x[..., None] / scale[..., None] - levels).abs().argmin(-1)] * scale
+    assert error(unpacked(packed(x, kv_type), kv_type), x) < share * error(plain, x)
+    assert not unpacked(packed(x * 0, kv_type), kv_type).any()
+
+
+@pytest.mark.parametrize(("rows", "size"), [(3, 1), (700, 8), (5, 128), (2, 16384)])
+def test_hadamard(backend, rows, size):
+    assert_matches_reference(backend, "hadamard", randn(rows, size), bound=BOUNDS["f32"])
+
+
 def test_deterministic_attention_does_not_depend_on_chunking(deterministic):
     backend = deterministic
     whole, parts = (
@@ -90,8 +105,6 @@ def test_scores_past_the_range_of_float16(backend):
 
 
 def test_the_two_pairings_of_rotation():
-    from nybble.backends.reference.attention import rotate
-
     rotations = REFERENCE.rotations(torch.tensor([1]), torch.tensor([1, 0.01]))
     x = torch.tensor([[[1.0, 2, 3, 4]]])
     assert rotate(x, rotations, False).flatten().tolist() == pytest.approx([-1.1426, 1.9221, 2.9599, 4.0298], abs=1e-4)

@@ -15,6 +15,9 @@ Precision = Literal["fast", "bf16", "tf32", "f32"]
 Activation = Literal["silu", "gelu", "clamped"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_0", "q4_0", "iq4_nl"]
 
+# What the rows of a pick need: only their largest logit, a draw, or a draw after top-k or top-p.
+Picking = Literal["greedy", "weighted", "ranked"]
+
 PAGE = 64  # tokens in a page of the KV cache
 CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 
@@ -115,3 +118,17 @@ class RecurrentState(NamedTuple):
 
     history: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs, oldest first
     memory: Tensor  # [slots, value heads, key size, value size]
+
+
+class Draw(NamedTuple):
+    """How one row of logits gives a token. A filter keeps whatever ties with its last token."""
+
+    coldness: float = 0  # 1 / temperature; 0 takes the first largest logit
+    top_k: float = 0  # 0 is off
+    top_p: float = 1
+    min_p: float = 0
+    uniform: float = 0  # inverts the distribution, in the vocabulary's order; a multiple of 2^-24 below 1
+
+
+# A token's weight is a whole number, this for the likeliest. Sums are then exact, whatever their order.
+FULL_WEIGHT = 2.0**32

@@ -11,13 +11,12 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from nybble.backends.records import CacheType
+from nybble.backends.records import CacheType, Draw
 from nybble.engine.cache import Cache
-from nybble.engine.device_sampler import GREEDY, Settings, settings_for
 from nybble.engine.job import Chunk
 from nybble.engine.request import FinishReason, Reading, Request, Task
 from nybble.engine.runner import Runner
-from nybble.engine.sampler import check_peak
+from nybble.engine.sampler import GREEDY, check_peak
 from nybble.engine.scheduler import Scheduler
 from nybble.engine.sizing import Pace, Sizes
 from nybble.engine.step import Picks
@@ -152,15 +151,15 @@ class Engine:
         pickers = [
             task if self._queued and isinstance(task, Request) and not task.needs_logits else None for task in tasks
         ]
-        settings: list[Settings] = []
+        draws: list[Draw] = []
         if any(picker and chunk.rows for picker, chunk in zip(pickers, chunks, strict=True)):
-            settings = [
-                settings_for(picker.sampler, self._vocabulary, position + 1) if picker else GREEDY
+            draws = [
+                picker.sampler.draw_at(position + 1, self._vocabulary) if picker else GREEDY
                 for picker, chunk in zip(pickers, chunks, strict=True)
                 for position in range(chunk.end - chunk.rows, chunk.end)
             ]
         try:
-            logits, picks = self._runner.launch(chunks, settings)
+            logits, picks = self._runner.launch(chunks, draws)
         except Exception as error:
             self._blame_largest(chunks, _as_error(error))
             return None

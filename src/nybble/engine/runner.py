@@ -6,11 +6,10 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from nybble.backends.records import PAGE, CacheType
-from nybble.engine import device_sampler
+from nybble.backends.records import PAGE, CacheType, Draw
 from nybble.engine.cache import pages_for
-from nybble.engine.device_sampler import Settings
 from nybble.engine.job import Chunk, Job
+from nybble.engine.sampler import picking_for
 from nybble.engine.sizing import Pace, Sizes
 from nybble.engine.step import Picks, Resident, Shape, Step, allocate_buffer
 from nybble.models import Model
@@ -22,28 +21,28 @@ _KEPT_STEPS = 64
 
 class Runner:
     def __init__(self, model: Model, kv_type: CacheType, sizes: Sizes, pace: Pace, banned: Sequence[int]) -> None:
-        self._vocabulary, self._pace = model.vocabulary_size, pace
+        self._pace = pace
         self.state = model.allocate([pages + 1 for pages in sizes.pages], sizes.slots + 1, kv_type)
         tokens, sequences = _bucket(pace.chunk), _bucket(sizes.sequences) + 1
-        buffer = allocate_buffer(model, Shape(tokens, sequences, tokens, _columns(sizes.context), tokens, True, 0))
+        buffer = allocate_buffer(model, Shape(tokens, sequences, tokens, _columns(sizes.context), tokens, None))
         self._new_step = partial(Step, Resident(model, self.state, buffer, buffer.new_tensor(banned).long()))
         self._kept_step = lru_cache(_KEPT_STEPS)(self._new_step)
         self._last_rows: dict[Job, int] = {}
 
-    def launch(self, chunks: list[Chunk], settings: Sequence[Settings]) -> tuple[Tensor, Callable[[], Picks] | None]:
+    def launch(self, chunks: list[Chunk], draws: Sequence[Draw]) -> tuple[Tensor, Callable[[], Picks] | None]:
         """Returns the chunks' rows of logits, which last until the next launch, and a way to wait for the picks.
 
-        The device picks tokens if there are `settings`, one for each row.
+        The device picks tokens if there are `draws`, one for each row.
         """
-        step = self._step_for(chunks, settings)
-        logits = step.launch(chunks, settings, self._last_rows)
-        if not settings:
+        step = self._step_for(chunks, draws)
+        logits = step.launch(chunks, draws, self._last_rows)
+        if not draws:
             return logits, None
         ends = accumulate(chunk.rows for chunk in chunks)
         self._last_rows = {chunk.job: end - 1 for chunk, end in zip(chunks, ends, strict=True)}
         return logits, step.download_picks()
 
-    def _step_for(self, chunks: list[Chunk], settings: Sequence[Settings]) -> Step:
+    def _step_for(self, chunks: list[Chunk], draws: Sequence[Draw]) -> Step:
         lengths = [chunk.end - chunk.start for chunk in chunks]
         tokens, sequences, longest, rows = sum(lengths), len(chunks), max(lengths), sum(c.rows for c in chunks)
         # The other steps mix prompts, and seldom have the same shape twice.
@@ -52,9 +51,8 @@ class Runner:
             padded = _bucket(tokens)
             sequences, longest = (padded, 1) if longest == 1 else (1 + (padded > tokens), padded)
             tokens, rows = padded, padded if rows == tokens else rows
-        ranks = device_sampler.ranks_to_sort(settings, self._vocabulary)
         columns = _columns(max(chunk.end for chunk in chunks))
-        shape = Shape(tokens, sequences, longest, columns, rows, bool(settings), ranks)
+        shape = Shape(tokens, sequences, longest, columns, rows, picking_for(draws) if draws else None)
         return self._kept_step(shape) if recurs else self._new_step(shape)
 
 

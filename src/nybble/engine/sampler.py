@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nybble.backends.records import Draw, Picking
 from nybble.engine.options import Sampling
 from nybble.errors import Error, InputError
 
@@ -20,6 +21,7 @@ Logits = NDArray[np.float32]
 
 BLOCK = 256  # a draw finds its block and then its token, which spares a running sum over the vocabulary
 _MASK = 2**64 - 1
+GREEDY = Draw()
 
 
 class Sampler:
@@ -37,6 +39,14 @@ class Sampler:
     def uniform(self, position: int) -> float:
         """In [0, 1), and exact in float32."""
         return (_mix(self._seed + position * 0x9E3779B97F4A7C15) >> 40) / 2**24
+
+    def draw_at(self, position: int, vocabulary: int) -> Draw:
+        """For a device to pick the token there."""
+        options = self.options
+        if options.is_greedy:
+            return GREEDY
+        top_k = options.top_k if options.top_k < vocabulary else 0
+        return Draw(1 / options.temperature, top_k, options.top_p, options.min_p, self.uniform(position))
 
     def pick(self, logits: Logits, tokens: list[int]) -> int:
         """The token that follows `tokens`."""
@@ -65,6 +75,13 @@ class Sampler:
         if self._constraint:
             self._constraint.mask(logits)
         return logits
+
+
+def picking_for(draws: Sequence[Draw]) -> Picking:
+    """The least that serves every row."""
+    if any(draw.top_k or draw.top_p < 1 for draw in draws):
+        return "ranked"
+    return "weighted" if any(draw.coldness for draw in draws) else "greedy"
 
 
 def check_peak(peak: float) -> None:

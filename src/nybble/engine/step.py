@@ -13,9 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nybble.backends.records import Batch
-from nybble.engine import device_sampler
-from nybble.engine.device_sampler import Settings
+from nybble.backends.records import Batch, Draw, Picking
 from nybble.engine.job import Chunk, Job
 from nybble.engine.pool import SPARE
 from nybble.models import Model, State
@@ -32,8 +30,7 @@ class Shape(NamedTuple):
     longest: int
     columns: int  # of the page tables
     rows: int  # of logits
-    picks: bool  # whether the device picks a token for each row
-    ranks: int | None  # see `device_sampler.pick`
+    picking: Picking | None  # how the device picks a token for each row, if it does
 
 
 class Picks(NamedTuple):
@@ -65,18 +62,18 @@ class Step:
         self._tokens_at = len(buffer) - words + fields["tokens"].start
         self._fields = {name: self._host[span] for name, span in fields.items()}
         self._tables = [self._fields[f"pages {kind}"].reshape(-1, shape.columns) for kind in range(len(model.windows))]
-        self._settings = self._fields["settings"].view(np.float32).reshape(-1, len(Settings._fields))
+        self._draws = self._fields["draws"].view(np.float32).reshape(-1, len(Draw._fields))
         self._picks = buffer[: _PICK_WORDS * shape.rows]
         inputs = {name: self._device[span] for name, span in fields.items()}
         # Not a method: with no cycle, a step and its recording are freed at once, and never during another recording.
         self._run: Callable[[], Tensor] = partial(_forward, resident, shape, inputs)
         self._uses = 0
 
-    def launch(self, chunks: Sequence[Chunk], settings: Sequence[Settings], last_rows: Mapping[Job, int]) -> Tensor:
+    def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw], last_rows: Mapping[Job, int]) -> Tensor:
         """Returns the logits. `last_rows` says where each unread token lies among the last step's picks."""
         self._fill(chunks, last_rows)
-        if self._shape.ranks is not None:
-            self._settings[: len(settings)] = settings
+        if self._shape.picking not in (None, "greedy"):
+            self._draws[: len(draws)] = draws
         self._backend.upload(self._host, self._device)
         self._uses += 1
         if self._uses == 2:  # a shape that comes only once is not worth recording
@@ -129,21 +126,26 @@ class Step:
 
 
 def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> Tensor:
-    model, state, buffer, banned = resident
+    model, state, buffer, _ = resident
     apply = model.backend.apply
-    tokens = apply(_gather, buffer, inputs["addresses"]) if shape.picks else inputs["tokens"]
+    tokens = apply(_gather, buffer, inputs["addresses"]) if shape.picking else inputs["tokens"]
     tables = (inputs[f"pages {kind}"].view(-1, shape.columns) for kind in range(len(model.windows)))
     places = inputs["positions"], inputs["owners"], inputs["starts"]
     hidden = model.hidden(tokens, [Batch(*places, pages, inputs["slots"], shape.longest) for pages in tables], state)
     if not shape.rows:
         return hidden
     logits = model.logits(hidden if shape.rows == shape.tokens else apply(_gather, hidden, inputs["rows"]))
-    if shape.picks:
-        settings = inputs["settings"].view(torch.float32).view(shape.rows, -1)
-        picked, peaks = buffer[: 2 * shape.rows], buffer[2 * shape.rows : _PICK_WORDS * shape.rows]
-        pick = partial(device_sampler.pick, model.backend, ranks=shape.ranks, banned=banned)
-        apply(pick, logits, settings, peaks.view(torch.float32), picked.view(torch.int64))
+    if shape.picking:
+        apply(partial(_pick, resident, shape.picking), logits, inputs["draws"].view(torch.float32).view(shape.rows, -1))
     return logits
+
+
+def _pick(resident: Resident, picking: Picking, logits: Tensor, draws: Tensor) -> Tensor:
+    tokens, peaks = resident.buffer[: _PICK_WORDS * len(logits)].split(2 * len(logits))
+    if len(resident.banned):
+        logits = logits.index_fill(1, resident.banned, -torch.inf)
+    resident.model.backend.pick(logits, draws, peaks.view(torch.float32), tokens.view(torch.int64), picking)
+    return tokens
 
 
 def _gather(source: Tensor, indices: Tensor) -> Tensor:
@@ -154,7 +156,7 @@ def _layout(shape: Shape, kinds: int) -> tuple[dict[str, slice], int]:
     """Each input's place, and the words that they take in all."""
     sizes = dict.fromkeys(("tokens", "addresses", "positions", "owners"), shape.tokens)
     sizes |= {"starts": shape.sequences + 1, "slots": shape.sequences}
-    sizes |= {"rows": shape.rows, "settings": shape.rows * len(Settings._fields)}
+    sizes |= {"rows": shape.rows, "draws": shape.rows * len(Draw._fields)}
     sizes |= {f"pages {kind}": shape.sequences * shape.columns for kind in range(kinds)}
     *starts, words = accumulate(map(_aligned, sizes.values()), initial=0)
     return {name: slice(start, start + sizes[name]) for name, start in zip(sizes, starts, strict=True)}, words

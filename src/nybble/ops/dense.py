@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nybble import backends, formats
 from nybble.backends.reference import attention, linear
-from nybble.encoding import quantize
+from nybble.encoding.tensors import quantize
 from nybble.errors import InputError
 from nybble.formats import Format
 from nybble.ops.checks import FLOATS, INTEGERS, check_tensor, is_watched
@@ -37,7 +37,9 @@ def hadamard(x: Tensor, size: int | None = None) -> Tensor:
     size = x.shape[-1] if size is None else size
     if size < 1 or size & (size - 1) or x.shape[-1] % size:
         raise InputError(f"size is {size}, and must be a power of two that divides x's rows of {x.shape[-1]}")
-    return attention.hadamard(x.float(), size).to(x.dtype)
+    if is_watched(x):
+        return attention.hadamard(x.float(), size).to(x.dtype)
+    return backends.resolve(x.device).hadamard(x.contiguous().view(-1, size)).view(x.shape)
 
 
 def copy(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nybble.backends import records as r
 from nybble.backends.base import Backend
-from nybble.backends.cpu import attention, experts, linear, recurrent, runtime, weights
+from nybble.backends.cpu import attention, experts, hadamard, linear, recurrent, runtime, weights
 from nybble.backends.cpu.isa import Isa, supported
 from nybble.errors import ResourceError
 from nybble.formats import Format
@@ -76,6 +76,9 @@ class CpuBackend(Backend):
 
     def combine(self, y: Tensor, weights: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return experts.combine(self.isa, y, weights, residual)
+
+    def hadamard(self, x: Tensor) -> Tensor:
+        return hadamard.hadamard(self.isa, x.float()).to(x.dtype)
 
     def allocate_cache(self, pages: int, heads: int, head_size: int, type: r.CacheType) -> r.KVCache:
         return attention.allocate_cache(self.isa, pages, heads, head_size, type)

@@ -5,12 +5,13 @@ each slot, and values in strips of 16 dimensions. A slot's bytes are its own: wr
 """
 
 from dataclasses import dataclass
+from functools import partial, reduce
 from itertools import pairwise
-from math import sqrt
 from typing import NamedTuple
 
-from nybble.backends.cache_codes import FLOAT_TYPES, LEVELS, rotation_size
+from nybble.backends.cache_codes import FLOAT_TYPES, LEVELS, REACHES, code_bits, rotation_size
 from nybble.backends.cpu import maths
+from nybble.backends.cpu.hadamard import transformed
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import WIDE, Array, Lanes, Pointer, local, loop
 from nybble.backends.cpu.panels import QUADS, VECTOR, from_bfloat, plane
@@ -25,7 +26,7 @@ from nybble.backends.cpu.values import (
     constant,
     maximum,
     minimum,
-    vector,
+    splat,
     where,
 )
 from nybble.backends.records import PAGE, CacheType
@@ -99,11 +100,7 @@ class CodedPages(FloatPages):
         return PAGE // WIDE * self.width // UNIT * self._tile_bytes
 
     def rotated(self, x: Value) -> Value:
-        size = rotation_size(self.size)
-        for distance in (1 << level for level in range(size.bit_length() - 1)):
-            signs = vector([-1 if lane & distance else 1 for lane in range(x.lanes)], I32).to(F32)
-            x = x[[lane ^ distance for lane in range(x.lanes)]] + x * signs
-        return x * sqrt(1 / size)
+        return transformed(x, rotation_size(self.size))
 
     def write(self, kind: int, page: Pointer, slot: Value, head: Array) -> None:
         for unit in loop(self.width // UNIT):
@@ -142,7 +139,7 @@ class CodedPages(FloatPages):
 
     @property
     def _bits(self) -> int:
-        return (len(LEVELS[self.type]) - 1).bit_length()
+        return code_bits(self.type)
 
     @property
     def _planes(self) -> list[tuple[int, int]]:
@@ -167,14 +164,26 @@ class CodedPages(FloatPages):
 
     def _quantized(self, x: Value) -> tuple[Value, Value]:
         """The index of each number's level, and their float16 scale."""
-        levels, high, low = LEVELS[self.type], maths.fold(x, maximum), maths.fold(x, minimum)
-        half = self.isa.to_half(where(high >= -low, high, low) / levels[0])
-        scale = self.isa.from_half(half)[0]
-        targets = where(scale != 0, x / scale, 0)
+        high, low = maths.fold(x, maximum)[0], maths.fold(x, minimum)[0]
+        unit = where(high >= -low, high, low) / LEVELS[self.type][0]
+        steps, tries = x / where(unit != 0, unit, 1), []
+        for reach in REACHES:
+            codes, levels = self._nearest(steps * reach)
+            overlap = maths.total(steps * levels)
+            fit = overlap / maximum(maths.total(levels * levels), 1)
+            tries.append((fit * overlap, fit, codes))
+        _, fit, codes = reduce(lambda a, b: tuple(map(partial(where, b[0] > a[0]), b, a)), tries)
+        return codes, self.isa.to_half(splat(fit * unit, 1))
+
+    def _nearest(self, steps: Value) -> tuple[Value, Value]:
+        """Codes, and their levels."""
+        levels = LEVELS[self.type]
         if not self._is_table:
-            return maths.rounded(clamp(targets, levels[0], levels[-1])) - levels[0], half
-        passed = [(targets > (below + above) / 2).widen(I32) for below, above in pairwise(levels)]
-        return sum(passed[1:], passed[0]), half
+            nearest = maths.rounded(clamp(steps, levels[0], levels[-1]))
+            return nearest - levels[0], nearest.to(F32)
+        passed = [(steps > (below + above) / 2).widen(I32) for below, above in pairwise(levels)]
+        codes = sum(passed[1:], passed[0])
+        return codes, self.widened(self.isa.lookup(levels, codes.to(I8).resized(VECTOR))[:UNIT])
 
 
 def pages_of(isa: Isa, type: CacheType, size: int) -> FloatPages:

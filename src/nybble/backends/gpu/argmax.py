@@ -1,11 +1,15 @@
-"""The greedy pick. For one row of a large vocabulary, PyTorch's own takes several percent of a small model's step."""
+"""Each row's largest logit. Many programs share a row: one alone takes several percent of a small model's step."""
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from nybble.backends.gpu.target import Target
 from nybble.backends.gpu.vendor import await_inputs
+
+# Token t is in group t % GROUPS, which spreads the likely tokens: a vocabulary has them near its start.
+GROUPS = tl.constexpr(1024)
+PARTS = tl.constexpr(32)  # programs for a row
+_LANES = tl.constexpr(GROUPS.value // PARTS.value)
+_DEPTH = tl.constexpr(128)
 
 
 @triton.jit
@@ -16,24 +20,29 @@ def ordered(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _argmax(
-    logits: tl.tensor, stride: tl.tensor, columns: tl.tensor, peaks: tl.tensor, indices: tl.tensor,
-    BLOCK: tl.constexpr, PTX: tl.constexpr,
-) -> None:  # fmt: skip
-    row, lane = logits + tl.program_id(0).to(tl.int64) * stride, tl.arange(0, BLOCK)
+def _unordered(keys: tl.tensor) -> tl.tensor:
+    """The float in a key's upper half."""
+    bits = (keys >> 32).to(tl.int32)
+    return (bits ^ bits >> 31 & 0x7FFFFFFF).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scan_part(logits: tl.tensor, columns: tl.tensor, winners: tl.tensor, maxima: tl.tensor, PTX: tl.constexpr) -> None:
+    """For one row, and this program's part of its groups. Fills int64 winners [PARTS], and any maxima [GROUPS]."""
+    group = tl.program_id(1) * _LANES + tl.arange(0, _LANES)
     await_inputs(PTX)
-    best, where = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in tl.range(0, columns, BLOCK, loop_unroll_factor=2):
-        values = tl.load(row + first + lane, first + lane < columns, -float("inf"))
-        best, where = tl.maximum(best, values, tl.PropagateNan.ALL), tl.where(values > best, first, where)
-    winners = ordered(best) == tl.max(ordered(best))
-    index = tl.min(tl.where(winners, where + lane, columns))
-    tl.store(peaks + tl.program_id(0), tl.sum(tl.where(where + lane == index, best, 0.0)))
-    tl.store(indices + tl.program_id(0), index)
+    best = tl.full((_LANES,), -(2**63), tl.int64)
+    for first in range(0, columns, _DEPTH * GROUPS):
+        token = first + tl.arange(0, _DEPTH)[:, None] * GROUPS + group[None, :]
+        values = tl.load(logits + token, token < columns, -float("inf"))
+        best = tl.maximum(best, tl.max(ordered(values).to(tl.int64) << 32 | 0x7FFFFFFF - token, 0))
+    tl.store(winners + tl.program_id(1), tl.max(best))
+    if maxima is not None:
+        tl.store(maxima + group, _unordered(best))
 
 
-def run(target: Target, logits: Tensor, peaks: Tensor, indices: Tensor) -> None:
-    rows, columns = logits.shape
-    target.launch(
-        _argmax, (rows,), logits, logits.stride(0), columns, peaks, indices, 8192, num_warps=512 // target.warp
-    )
+@triton.jit
+def winner(winners: tl.tensor) -> tl.tuple:
+    """A row's largest logit, and the first token that has it."""
+    best = tl.max(tl.load(winners + tl.arange(0, PARTS)))
+    return _unordered(best), 0x7FFFFFFF - best.to(tl.int32)

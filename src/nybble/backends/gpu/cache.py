@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from nybble import formats
+from nybble.backends import cache_codes
 from nybble.backends.cache_codes import FLOAT_TYPES
 from nybble.backends.gpu import decode
 from nybble.backends.gpu.decode import Streams
@@ -14,6 +15,7 @@ from nybble.backends.gpu.weights import as_argument, empty_streams
 from nybble.backends.records import PAGE, CacheType, KVCache
 from nybble.formats.layout import Layout
 
+REACHES, TRIES = tl.constexpr(cache_codes.REACHES), tl.constexpr(len(cache_codes.REACHES))
 MOST_SPLIT_TILES = 1024  # attention is split along the sequence only with fewer tiles than fill a device
 
 
@@ -43,8 +45,9 @@ def load_rows(
         column = tl.arange(0, PADDED)[None, :]
         loaded = tl.load(rows.low + first * SIZE + (row[:, None] * SIZE + column), live[:, None] & (column < SIZE), 0.0)
     else:
+        UNITS: tl.constexpr = SIZE // 32
         unit = tl.arange(0, PADDED // 32)[:, None]
-        loaded = decode.load_units(rows, first, row[None, :], unit, SIZE // 32, live[None, :])
+        loaded = decode.load_units(rows, first * UNITS, row[None, :] * UNITS + unit, 0, live[None, :] & (unit < UNITS))
     return loaded
 
 
@@ -77,6 +80,41 @@ def _level(layout: Layout, index: int) -> float:
 
 
 @triton.jit
+def _nearest(steps: tl.tensor, LOWEST: tl.constexpr, L: tl.constexpr) -> tl.tuple:
+    """Codes, and their levels."""
+    if L.kind == "table":
+        codes, levels = tl.zeros(steps.shape, tl.int32), tl.full(steps.shape, LOWEST, tl.float32)
+        for i in tl.static_range(1, 16):
+            above = steps > (_level(L, i - 1) + _level(L, i)) / 2
+            codes, levels = tl.where(above, i, codes), tl.where(above, _level(L, i), levels)
+    else:
+        levels = tl.floor(tl.clamp(steps, LOWEST, L.largest - L.zero) + 0.5)
+        codes = levels.to(tl.int32) + L.zero
+    return codes, levels
+
+
+@triton.jit
+def _quantized(groups: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """[rows, units, 32] -> codes, levels and float16 scales. The tries are independent, so their latencies overlap."""
+    LOWEST: tl.constexpr = max(-L.zero, -127)
+    most, least = tl.max(groups, 2), tl.min(groups, 2)
+    unit = tl.where(most > -least, most, least) / LOWEST
+    steps = groups / tl.where(unit == 0, 1.0, unit)[:, :, None]
+    for i in tl.static_range(TRIES):
+        new_codes, new_levels = _nearest(steps * REACHES[i], LOWEST, L)
+        overlap = tl.sum(steps * new_levels, 2)
+        new_fit = overlap / tl.maximum(tl.sum(new_levels * new_levels, 2), 1.0)
+        if i == 0:
+            codes, levels, fit, gain = new_codes, new_levels, new_fit, new_fit * overlap
+        else:
+            better = new_fit * overlap > gain
+            codes = tl.where(better[:, :, None], new_codes, codes)
+            levels = tl.where(better[:, :, None], new_levels, levels)
+            fit, gain = tl.where(better, new_fit, fit), tl.maximum(gain, new_fit * overlap)
+    return codes, levels, (fit * unit).to(tl.float16)
+
+
+@triton.jit
 def store_rows(rows: Streams, row: tl.tensor, live: tl.tensor, values: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Writes values [n, PADDED] to the rows [n, 1] that are `live`, and returns what will be read back."""
     PADDED: tl.constexpr = values.shape[1]
@@ -86,20 +124,7 @@ def store_rows(rows: Streams, row: tl.tensor, live: tl.tensor, values: tl.tensor
         tl.store(rows.low + row * SIZE + column, stored, live & (column < SIZE))
     else:
         L: tl.constexpr = rows.layout
-        LOWEST: tl.constexpr = max(-L.zero, -127)
-        groups = tl.reshape(values, (values.shape[0], PADDED // 32, 32))
-        most, least = tl.max(groups, 2), tl.min(groups, 2)
-        scale = (tl.where(most > -least, most, least) / LOWEST).to(tl.float16)
-        steps = groups / tl.where(scale == 0, 1.0, scale.to(tl.float32))[:, :, None]
-        if L.kind == "table":
-            codes, levels = tl.zeros(groups.shape, tl.int32), tl.full(groups.shape, LOWEST, tl.float32)
-            for i in tl.static_range(1, 16):
-                above = steps > (_level(L, i - 1) + _level(L, i)) / 2
-                codes, levels = tl.where(above, i, codes), tl.where(above, _level(L, i), levels)
-        else:
-            levels = tl.floor(tl.clamp(steps, LOWEST, L.largest - L.zero) + 0.5)
-            codes = levels.to(tl.int32) + L.zero
-
+        codes, levels, scale = _quantized(tl.reshape(values, (values.shape[0], PADDED // 32, 32)), L)
         index = tl.arange(0, PADDED // 32)[None, :]
         unit, live = row * (SIZE // 32) + index, live & (index < SIZE // 32)
         BITS: tl.constexpr = L.low_bytes // 4

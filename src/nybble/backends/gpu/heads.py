@@ -10,6 +10,7 @@ from torch import Tensor
 from nybble.backends import records
 from nybble.backends.gpu.cache import store_rows
 from nybble.backends.gpu.decode import Streams
+from nybble.backends.gpu.hadamard import transformed
 from nybble.backends.gpu.target import power_of_two
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Norm
@@ -65,17 +66,6 @@ def heads_argument(x: Tensor | None, norm: Norm | None = None) -> Heads:
 
 
 @triton.jit
-def hadamard(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The orthonormal transform of each SIZE columns of x [rows, columns]."""
-    for level in tl.static_range(7):
-        if SIZE >> level > 1:
-            pairs = tl.reshape(x, (x.numel >> level + 1, 2, 1 << level))
-            both = tl.sum(pairs, 1, keep_dims=True)
-            x = tl.reshape(both - 2.0 * tl.arange(0, 2)[None, :, None] * pairs, x.shape) * 0.7071067811865476
-    return x
-
-
-@triton.jit
 def _partners(G: tl.constexpr) -> tl.tuple:
     """For each column: whether it is the second of its pair, the pair, the other's column, and whether it turns."""
     column = tl.arange(0, G.padded)[None, :]
@@ -124,7 +114,7 @@ def transform(source: Heads, loaded: tl.tuple, angles: tl.tuple, G: tl.constexpr
         x = x * angles[0] + partner * angles[1] * angles[2]
     if source.norm is not None:
         x *= tl.rsqrt(tl.sum(values[0] * values[0], 1, keep_dims=True) / G.size + source.eps)
-    return hadamard(x, G.hadamard)
+    return transformed(x, G.hadamard)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from nybble.backends.gpu.heads import hadamard
+from nybble.backends.gpu.hadamard import transformed
 from nybble.backends.gpu.job import sigmoid
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -56,7 +56,7 @@ def emit(
     live = (index < count)[:, None] & (column < G.size)
     if outputs.sinks is not None:
         total += tl.exp2(tl.load(outputs.sinks + head) * LOG2_E - largest)
-    y = hadamard(sums * (1 / total)[:, None], G.hadamard)
+    y = transformed(sums * (1 / total)[:, None], G.hadamard)
     if outputs.gate.data is not None:
         start = token * outputs.gate.token_stride + head * outputs.gate.head_stride
         y *= sigmoid(tl.load(outputs.gate.data + start[:, None] + column, live, 0.0))

@@ -72,6 +72,9 @@ class ReferenceBackend(Backend):
         total = (y * weights[:, :, None]).sum(1)
         return total if residual is None else total + residual
 
+    def hadamard(self, x: Tensor) -> Tensor:
+        return attention.hadamard(x.float(), x.shape[1]).to(x.dtype)
+
     def allocate_cache(self, pages: int, heads: int, head_size: int, type: r.CacheType) -> r.KVCache:
         return attention.allocate_cache(pages, heads, head_size, type, self.device)
 
