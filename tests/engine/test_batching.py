@@ -153,6 +153,16 @@ def test_a_queued_step_is_one_upload_and_one_replay_ahead_of_the_host(tiny):
     assert llm.backend.log == ["upload", "upload", "record", "wait", *["upload", "replay", "wait"] * 4, "wait"]
 
 
+@every_kind
+def test_steps_that_mix_prompts_are_replayed(tiny, architecture):
+    llm = load(tiny(architecture), queued=True, reuse_prefixes=False)
+    for lengths in ((9, 1, 10), (1, 2, 3, 15), (20, 3)):
+        llm.backend.log.clear()
+        for result in llm.generate([random_tokens(length, length) for length in lengths], max_tokens=1, **GREEDY):
+            assert_greedy(tiny(architecture), result)
+    assert llm.backend.log == ["upload", "replay", "wait"]
+
+
 @pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 0}, {"logprobs": 2}], ids=str)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_bad_logits_fail_that_request_alone(tiny, options, poison, queued):

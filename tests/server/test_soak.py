@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 import nybble
 from tests.support.server import is_idle, serving, wait_until
@@ -19,7 +20,7 @@ def test_mixed_requests_under_preemption(model):
     rounds, chance = int(os.environ.get("NYBBLE_SOAK_ROUNDS", 1)), random.Random(0)
     shared = "the same start " * 3
     texts = [shared * (index % 2) + chance.randbytes(chance.randint(1, 20)).hex() for index in range(20)]
-    with nybble.load(model, "cpu", context=192, cache_tokens=512) as llm, serving(llm) as served:
+    with nybble.load(model, context=192, cache_tokens=512, deterministic=True) as llm, serving(llm) as served:
         cases = []
         for text in texts:
             messages, length = [{"role": "user", "content": text}], chance.randint(4, 60)
@@ -42,13 +43,14 @@ def test_mixed_requests_under_preemption(model):
                 chunks = served.chat(messages, max_tokens=length, stream=True)
                 assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == solo.text
 
-        resident = []
+        resident, on_card = [], []
         with ThreadPoolExecutor(CLIENTS) as pool:
             for _ in range(rounds):
                 list(pool.map(ask, range(REQUESTS)))
                 wait_until(lambda: is_idle(llm))
                 gc.collect()
                 resident.append(psutil.Process().memory_info().rss >> 20)
-        print(f"resident MiB after each round: {resident}; {llm.stats()}")
+                on_card.append(torch.cuda.memory_reserved() >> 20)
+        print(f"MiB after each round: {resident} resident, {on_card} on a card; {llm.stats()}")
         assert llm.stats().preemptions > 0
-        assert resident[-1] - resident[rounds // 2] <= 8
+        assert all(sizes[-1] - sizes[rounds // 2] <= 8 for sizes in (resident, on_card))

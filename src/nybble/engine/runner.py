@@ -21,10 +21,10 @@ _KEPT_STEPS = 64
 
 class Runner:
     def __init__(self, model: Model, kv_type: CacheType, sizes: Sizes, pace: Pace, banned: Sequence[int]) -> None:
-        self._pace = pace
+        self._pace, self._most_sequences = pace, sizes.sequences
         self.state = model.allocate([pages + 1 for pages in sizes.pages], sizes.slots + 1, kv_type)
         tokens, sequences = _bucket(pace.chunk), _bucket(sizes.sequences) + 1
-        buffer = allocate_buffer(model, Shape(tokens, sequences, tokens, _columns(sizes.context), tokens, None))
+        buffer = allocate_buffer(model, Shape(tokens, sequences, tokens, _columns(sizes.context), tokens, False, None))
         self._new_step = partial(Step, Resident(model, self.state, buffer, buffer.new_tensor(banned).long()))
         self._kept_step = lru_cache(_KEPT_STEPS)(self._new_step)
         self._last_rows: dict[Job, int] = {}
@@ -44,16 +44,31 @@ class Runner:
 
     def _step_for(self, chunks: list[Chunk], draws: Sequence[Draw]) -> Step:
         lengths = [chunk.end - chunk.start for chunk in chunks]
-        tokens, sequences, longest, rows = sum(lengths), len(chunks), max(lengths), sum(c.rows for c in chunks)
-        # The other steps mix prompts, and seldom have the same shape twice.
-        recurs = tokens <= self._pace.recorded and (longest == 1 or (sequences == 1 and rows <= _RECORDED_ROWS))
-        if recurs and self._pace.queued:
-            padded = _bucket(tokens)
-            sequences, longest = (padded, 1) if longest == 1 else (1 + (padded > tokens), padded)
-            tokens, rows = padded, padded if rows == tokens else rows
-        columns = _columns(max(chunk.end for chunk in chunks))
-        shape = Shape(tokens, sequences, longest, columns, rows, picking_for(draws) if draws else None)
-        return self._kept_step(shape) if recurs else self._new_step(shape)
+        tokens, rows = sum(lengths), sum(chunk.rows for chunk in chunks)
+        columns, picking = _columns(max(chunk.end for chunk in chunks)), picking_for(draws) if draws else None
+        shape = Shape(tokens, len(chunks), max(lengths), columns, rows, rows < tokens, picking)
+        if tokens > self._pace.recorded or rows > max(shape.sequences, _RECORDED_ROWS):
+            return self._new_step(shape)
+        if self._pace.queued:
+            return self._kept_step(self._padded(shape))
+        # Without padding, steps that mix prompts seldom have the same shape twice.
+        return (self._kept_step if 1 in (shape.sequences, shape.longest) else self._new_step)(shape)
+
+    def _padded(self, shape: Shape) -> Shape:
+        tokens = _bucket(shape.tokens)
+        if shape.longest == 1:
+            return shape._replace(tokens=tokens, sequences=tokens, rows=shape.rows if shape.gathers else tokens)
+        if shape.sequences == 1:
+            sequences, rows = 1 + (tokens > shape.tokens), shape.rows
+        else:  # a request joins a batch
+            company = _power_of_four(shape.sequences)
+            sequences, rows = (
+                min(company, self._most_sequences) + 1,
+                shape.rows and min(max(company, shape.rows), tokens),
+            )
+        return shape._replace(
+            tokens=tokens, sequences=sequences, longest=tokens, rows=rows if shape.gathers else tokens
+        )
 
 
 def _bucket(count: int) -> int:
@@ -62,7 +77,8 @@ def _bucket(count: int) -> int:
 
 def _columns(tokens: int) -> int:
     """Tables are only about as wide as they need be, which keeps the upload small and bounds attention's work."""
-    columns = 16
-    while columns * PAGE < tokens:
-        columns *= 4
-    return columns
+    return max(_power_of_four(pages_for(tokens)), 16)
+
+
+def _power_of_four(at_least: int) -> int:
+    return 1 << ((at_least - 1).bit_length() + 1) // 2 * 2

@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     longest: int
     columns: int  # of the page tables
     rows: int  # of logits
+    gathers: bool  # whether the rows are only some of the tokens
     picking: Picking | None  # how the device picks a token for each row, if it does
 
 
@@ -110,7 +111,7 @@ class Step:
             slots[owner] = job.slot
             for table, pages in zip(self._tables, job.tables, strict=True):
                 table[owner, : len(pages)] = pages[: shape.columns]
-        # Padding is one-token sequences in a decode step, and otherwise a single one. It lies in the spare page.
+        # Padding lies in the spare page: one-token sequences in a decode step, or else one, and then empty ones.
         for owner in range(len(chunks), shape.sequences):
             length = 1 if shape.longest == 1 else shape.tokens - len(tokens)
             tokens += [0] * length
@@ -134,7 +135,7 @@ def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> 
     hidden = model.hidden(tokens, [Batch(*places, pages, inputs["slots"], shape.longest) for pages in tables], state)
     if not shape.rows:
         return hidden
-    logits = model.logits(hidden if shape.rows == shape.tokens else apply(_gather, hidden, inputs["rows"]))
+    logits = model.logits(apply(_gather, hidden, inputs["rows"]) if shape.gathers else hidden)
     if shape.picking:
         apply(partial(_pick, resident, shape.picking), logits, inputs["draws"].view(torch.float32).view(shape.rows, -1))
     return logits
