@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble.errors import InputError, ResourceError
-from nybble.gguf.header import DEFAULT_ALIGNMENT, MAX_NAME_BYTES, TensorInfo
+from nybble.gguf.header import DEFAULT_ALIGNMENT, MAX_NAME_BYTES, VALUE_TYPES, TensorInfo
 
 # These describe how some earlier file was laid out, not the model.
 _LAYOUT_KEYS = {"general.alignment", "split.no", "split.count", "split.tensors.count"}
@@ -33,10 +34,9 @@ def write(
     llama.cpp expects: uint32 for an int, int32 for a list of them, float32 for floats. Empty lists are left out.
     """
     path = Path(path)
-    with _whole_or_nothing(path, sum(tensor.nbytes for tensor in tensors)) as partial:
-        _write_header(partial, metadata, types or {}, tensors)
-        with partial.open("ab") as stream:
-            _write_data(stream, tensors, iter(data))
+    with _whole_or_nothing(path, sum(tensor.nbytes for tensor in tensors)) as partial, partial.open("wb") as stream:
+        stream.writelines(_header(metadata, types or {}, tensors))
+        _write_data(stream, tensors, iter(data))
 
 
 def check_destination(path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
@@ -68,35 +68,41 @@ def _whole_or_nothing(path: Path, size: int) -> Iterator[Path]:
             partial.unlink()
 
 
-def _write_header(
-    path: Path, metadata: Mapping[str, Any], types: Mapping[str, str], tensors: Sequence[TensorInfo]
-) -> None:
-    from gguf import GGUFValueType, GGUFWriter
-
-    writer = GGUFWriter(path, arch="")  # an empty name adds no key
-    for key, value in metadata.items():
-        is_array = isinstance(value, list | tuple | np.ndarray)
-        if key in _LAYOUT_KEYS or (is_array and not len(value)):
-            continue
-        kind = GGUFValueType[(types.get(key) or _usual_type(value)).upper()]
-        if kind == GGUFValueType.ARRAY:
+def _header(metadata: Mapping[str, Any], types: Mapping[str, str], tensors: Sequence[TensorInfo]) -> Iterator[bytes]:
+    """The `gguf` package takes ten times as long over a vocabulary."""
+    kept = {
+        key: value
+        for key, value in metadata.items()
+        if key not in _LAYOUT_KEYS and (not _is_array(value) or len(value))
+    }
+    yield struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(kept))
+    for key, value in kept.items():
+        kind = (types.get(key) or _usual_type(value)).lower()
+        if kind == "array":
             raise InputError(f"the key {key!r} holds nested arrays, which llama.cpp refuses")
-        items = list(value) if is_array else [value]
-        if kind == GGUFValueType.STRING:
-            items = [item.encode("utf-8", "surrogateescape") if isinstance(item, str) else item for item in items]
-        writer.add_key_value(key, *((items, GGUFValueType.ARRAY, kind) if is_array else (items[0], kind)))
+        yield _strings([key])
+        if _is_array(value):
+            yield struct.pack("<IIQ", VALUE_TYPES.index("array"), VALUE_TYPES.index(kind), len(value))
+        else:
+            yield struct.pack("<I", VALUE_TYPES.index(kind))
+        items = value if _is_array(value) else [value]
+        yield _strings(items) if kind == "string" else np.array(items, np.dtype(kind).newbyteorder("<")).tobytes()
+    offset = 0
     for tensor in tensors:
         if len(tensor.name.encode()) >= MAX_NAME_BYTES:
             raise InputError(f"the tensor name {tensor.name!r} is longer than llama.cpp's {MAX_NAME_BYTES - 1} bytes")
-        # Told of any dtype but uint8, the package takes the shape and id as given, even an id that it does not know.
-        type_id: Any = tensor.type_id
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.int8), tensor.nbytes, type_id)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    finally:
-        writer.close()
+        rank = len(tensor.shape)
+        yield _strings([tensor.name]) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], tensor.type_id, offset)
+        offset += tensor.nbytes + -tensor.nbytes % DEFAULT_ALIGNMENT
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, list | tuple | np.ndarray)
+
+
+def _strings(items: Iterable[str | bytes]) -> bytes:
+    encoded = (item.encode("utf-8", "surrogateescape") if isinstance(item, str) else item for item in items)
+    return b"".join([len(item).to_bytes(8, "little") + item for item in encoded])
 
 
 def _usual_type(value: Any) -> str:
