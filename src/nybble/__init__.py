@@ -8,7 +8,7 @@ from nybble.errors import Error, FormatError, InputError, ResourceError, Unsuppo
 if TYPE_CHECKING:
     from nybble import nn as nn
     from nybble import ops as ops
-    from nybble.encoding import quantize as quantize
+    from nybble.encoding.tensors import quantize as quantize
     from nybble.engine.options import Sampling as Sampling
     from nybble.engine.request import Completion as Completion
     from nybble.file import open as open
@@ -25,7 +25,7 @@ _HOMES = {
     "Completion": "nybble.engine.request",
     "LLM": "nybble.llm",
     "QTensor": "nybble.tensor",
-    "quantize": "nybble.encoding",
+    "quantize": "nybble.encoding.tensors",
     "quantize_model": "nybble.quantizer.pipeline",
     "Sampling": "nybble.engine.options",
     "export_lora": "nybble.interop.adapters",

@@ -12,13 +12,7 @@ def open_model(model: str | os.PathLike[str]) -> gguf.File:
     if path.is_dir():
         from nybble.quantizer.convert import cached_gguf
 
-        recipe = (hub.tag_of(model) or "Q8_0").upper()
-        if recipe == "Q8_0":
-            path = cached_gguf(path)
-        else:
-            from nybble.quantizer.pipeline import quantize_model
-
-            path = cached_gguf(path, recipe, quantize_model)
+        path = cached_gguf(path, (hub.tag_of(model) or "Q8_0").upper())
     return gguf.open(path)
 
 

@@ -57,7 +57,7 @@ def test_matrices_take_the_type_and_the_rest_stay_f32(tmp_path, type):
     for name, tensor in file.tensors.items():
         assert tensor.format.name == ("F32" if "norm" in name or "gate_inp" in name else type)
         stored = nybble.QTensor.from_bytes(file.data(name), tensor.format, tensor.shape, "reference").dequantize()
-        assert (stored - checkpoint.values(name)).abs().max() <= stored.abs().max() / 240
+        assert (stored - checkpoint.values(name)).square().sum() <= stored.square().sum() * 4e-5
 
 
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -235,7 +235,8 @@ def test_a_damaged_file_is_named(folder, name, content):
 
 def test_the_cache_is_reused_until_the_checkpoint_changes(folder):
     first = cached_gguf(folder)
-    assert cached_gguf(folder, write=lambda *_: pytest.fail("converted again")) == first
+    made = first.stat().st_ino
+    assert cached_gguf(folder).stat().st_ino == made
     edit_config(folder, max_position_embeddings=2048)
     second = cached_gguf(folder)
     assert gguf.open(second).metadata["llama.context_length"] == 2048
@@ -243,14 +244,14 @@ def test_the_cache_is_reused_until_the_checkpoint_changes(folder):
 
 
 def test_an_interrupted_conversion_leaves_nothing(folder, monkeypatch):
-    values = Checkpoint.values
+    data = Checkpoint.data
 
     def interrupted(checkpoint, name):
         if name.startswith("blk.1."):
             raise KeyboardInterrupt
-        return values(checkpoint, name)
+        return data(checkpoint, name)
 
-    monkeypatch.setattr(Checkpoint, "values", interrupted)
+    monkeypatch.setattr(Checkpoint, "data", interrupted)
     with pytest.raises(KeyboardInterrupt):
         cached_gguf(folder)
     assert not [path for path in (folder.parent / "cache").rglob("*") if path.is_file()]

@@ -96,6 +96,8 @@ def cover(backend):
         backend.delta_net(*empty(tokens, 772).split([512, 2, 2, 256], 1), spec, state, batch(tokens))
     backend.hadamard(empty(1, 4096))
     backend.pick(empty(1, 4096), empty(1, 5), empty(1), empty(1, dtype=torch.int64), "ranked")
+    for name in ("Q4_K", "IQ2_XXS"):
+        backend.search().approximate(formats.named(name), empty(1, 32), empty(32), empty(1, 2))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from nybble.backends.encoder import Search
+
 
 @dataclass(frozen=True)
 class Backend(ABC):
@@ -70,6 +72,10 @@ class Backend(ABC):
     @abstractmethod
     def embedding(self, ids: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
         """int32 [T] -> [T, K]: those rows times `scale`, and zeros for an id out of range."""
+
+    @abstractmethod
+    def search(self, threads: int = 1) -> Search:
+        """The encoders, from floats to blocks. On the CPU, each call is divided among `threads`."""
 
     # Projections
 

@@ -1,23 +1,21 @@
-"""What the encoders' kernels know of a format: the codes that a weight may be rounded to.
+"""What the encoders know of a format: the codes that a weight may be rounded to, and where their numbers are stored.
 
-The kernels take G groups of n weights, `x` [G, n], and their importance `w` [P, n], of which group g uses row g % P.
+On a grid, a weight's number is twice the index of its vector, plus its sign bit.
 """
 
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from itertools import product
 
 import numpy as np
 import numpy.typing as npt
-import torch
-from torch import Tensor
 
 from nybble.formats import Format, Grid, Integer, Plain
-from nybble.formats.bits import Gather
+from nybble.formats.bits import ABSENT, BitMap, Gather
 from nybble.formats.codec import has_parity
 
 LEAST_SCALE = 1e-30  # smaller ones count as 0, so that no inverse overflows
-LEAST_SPREAD = 1e-4  # codes that vary less than this are the same but for rounding, and cannot tell scale from offset
+NEIGHBOURS = 32  # twice as many lower the error by under 0.2%
 
 
 @dataclass(frozen=True)
@@ -67,34 +65,38 @@ class Codebook:
         """Whether a span must have an even number of negative weights."""
         return has_parity(self.format)
 
+    @cached_property
+    def neighbours(self) -> npt.NDArray[np.int16]:
+        """[cells, NEIGHBOURS]: for each combination of levels, the first most significant, the nearest vectors."""
+        vectors, count = self.vectors.astype(np.int32), len(self.vectors)
+        cells = np.array([*product(self.numbers, repeat=vectors.shape[1])], np.int32)
+        # With the index in its lowest digits, a distance has no ties.
+        lengths = (vectors**2).sum(1) * count + np.arange(count)
+        ranked = (lengths - 2 * count * (part @ vectors.T) for part in np.array_split(cells, 32))
+        nearest = np.vstack([np.partition(part, NEIGHBOURS)[:, :NEIGHBOURS].copy() for part in ranked])
+        return (np.sort(nearest) % count).astype(np.int16)
 
-@cache
-def packing_moves(format: Format, field: str) -> Tensor:
-    """int32 rows (index, byte, shift, mask), for `block[byte] |= (values[index] & mask) << shift >> 16`.
+    @cached_property
+    def moves(self) -> dict[str, npt.NDArray[np.int32]]:
+        """For each field, rows (index, byte, shift, mask) for `block[byte] |= (values[index] & mask) << shift >> 16`.
 
-    They are the moves that unpack the field, run backwards.
-    """
-    moves = Gather.of(format.fields[field])
-    used = moves.mask.nonzero()
-    columns = used[1], moves.byte[used], moves.shift[used], moves.mask[used]
-    return torch.from_numpy(np.stack(columns, 1).astype(np.int32))
+        They are the moves that unpack it, run backwards. The values of "q" are the numbers of all the weights.
+        """
+        fields, moves = dict(self.format.fields), {}
+        if "sign" in fields:
+            fields["q"] = self._grid_numbers(fields["q"], fields.pop("sign"))
+        for name, bit_map in fields.items():
+            gather = Gather.of(bit_map)
+            used = gather.mask.nonzero()
+            moves[name] = np.stack([used[1], gather.byte[used], gather.shift[used], gather.mask[used]], 1, dtype="i4")
+        return moves
+
+    def _grid_numbers(self, indices: BitMap, signs: BitMap) -> BitMap:
+        numbers = np.full((self.format.block_size, 1 + indices.shape[1]), ABSENT)
+        numbers[:: self.vectors.shape[1], 1:] = indices
+        spans = numbers.reshape(-1, self.span, numbers.shape[1])
+        spans[:, : len(signs) // len(spans), 0] = signs.reshape(len(spans), -1)
+        return numbers
 
 
-class Sums(NamedTuple):
-    """Importance-weighted sums over a group, of products of its codes c and its errors r = x - (scale * c + offset)."""
-
-    rr: Tensor
-    rc: Tensor
-    cc: Tensor
-    r: Tensor
-    c: Tensor
-    one: Tensor
-
-    def step(self, affine: bool) -> tuple[Tensor, Tensor]:
-        """The changes of scale and, if `affine`, of offset that leave the least error with the same codes."""
-        if not affine:
-            return (self.rc / self.cc).nan_to_num_(0, 0, 0), self.r.new_zeros(())
-        mean = (self.c / self.one).nan_to_num_(0, 0, 0)
-        spread = self.cc - mean * self.c
-        scale = ((self.rc - mean * self.r) / spread).where(spread > LEAST_SPREAD * self.cc, 0)
-        return scale, (self.r / self.one - mean * scale).nan_to_num_(0, 0, 0)
+codebook = cache(Codebook)

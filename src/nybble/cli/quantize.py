@@ -40,13 +40,14 @@ def quantize(
         overrides.setdefault(pattern, name)
     text = None if calibrate is None else options.read_text(calibrate)
 
-    import torch
-
     from nybble.gguf import check_destination
     from nybble.quantizer.pipeline import quantize_model
 
     check_destination(output, [calibrate] if calibrate else [])
-    torch.set_num_threads(threads or torch.get_num_threads())
+    if calibrate and threads:
+        import torch
+
+        torch.set_num_threads(threads)
     report = quantize_model(
         model,
         output,
@@ -58,6 +59,7 @@ def quantize(
         allow_requantize=allow_requantize,
         dry_run=dry_run,
         device=device,
+        threads=threads,
     )
     _note(report.fallbacks, "have rows that are not whole blocks of the type meant for them, and got a larger one")
     _note(report.unmeasured, "are not in the importance matrix, and were quantised without it")

@@ -1,20 +1,16 @@
 """Quantises one tensor."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from nybble import backends, formats
-from nybble.backends import Backend, Device
-from nybble.encoding.encoder import Encoder
+from nybble.backends import Device
+from nybble.encoding.rows import check_range, normalized, row_ranges
 from nybble.errors import InputError
-from nybble.formats import Format, Plain
+from nybble.formats import Format
 from nybble.tensor import QTensor
-
-_LEAST_IMPORTANCE = 1e-6  # of the mean: a column that no input ever reached still keeps its rough value
 
 
 def quantize(
@@ -44,50 +40,15 @@ def quantize(
         raise InputError("importance must be finite and not negative")
 
     backend = backends.resolve(weights.device if device is None else device)
-    columns = columns.reshape(-1, shape[-1])
-    pieces = [
-        encode_rows(backend, "tensor", matrix[rows], format, weight)
-        for matrix, weight in zip(weights.reshape(len(columns), -1, shape[-1]), columns, strict=True)
-        for rows in row_ranges(len(matrix), shape[-1], backend.device)
-    ]
-    return QTensor.from_bytes(np.concatenate(pieces), format, shape, backend)
-
-
-def row_ranges(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
-    """Enough weights at a time to keep the device busy, and few enough for the search's temporaries."""
-    weights = max(1 << 20, torch.get_num_threads() << 18) if device.type == "cpu" else 1 << 24
-    step = max(1, weights // max(1, columns))
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def encode_rows(
-    backend: Backend, name: str, rows: Tensor, format: Format, importance: Tensor | None = None
-) -> npt.NDArray[np.uint8]:
-    """Floats [N, K] and importance [K] -> the file's bytes [N, row bytes]. `name` is for error messages."""
-    rows = rows.to(backend.device, torch.float32).contiguous()
-    check_range(name, rows, format)
-    if isinstance(format.code, Plain):
-        return rows.to(getattr(torch, format.code.dtype)).cpu().view(torch.uint8).numpy()
-    w = rows.new_ones(rows.shape[-1]) if importance is None else normalized(importance.to(rows.device))
-    encoder = Encoder(format, backend)
-    fields = encoder.encode(rows.view(-1, format.group_size), w.view(-1, format.group_size))
-    return encoder.pack(fields).view(len(rows), -1).numpy()
-
-
-def check_range(name: str, weights: Tensor, format: Format) -> None:
-    """A format's scales are float16 or smaller, so weights of more than about that range would be cut off."""
-    least, most = (float(extreme) for extreme in weights.aminmax())
-    if not -torch.inf < least <= most < torch.inf:
-        raise InputError(f"{name} holds NaN or infinite weights")
-    if format.name not in ("F32", "BF16") and max(most, -least) > torch.finfo(torch.float16).max:
-        raise InputError(f"{name} holds a weight of {max(most, -least):.3g}, which is too large for {format.name}")
-
-
-def normalized(importance: Tensor) -> Tensor:
-    """[..., K] -> float32, positive and at most about 1."""
-    importance = importance.double()
-    importance = (importance / importance.amax(-1, keepdim=True)).nan_to_num(1)
-    return (importance + _LEAST_IMPORTANCE * importance.mean(-1, keepdim=True)).float()
+    search, columns = backend.search(torch.get_num_threads()), columns.reshape(-1, shape[-1]).double().cpu()
+    matrices = weights.reshape(len(columns), -1, shape[-1])
+    data = np.empty((*matrices.shape[:2], format.row_bytes(shape[-1])), np.uint8)
+    for matrix, w, out in zip(matrices, map(normalized, columns.numpy()), data, strict=True):
+        for rows in row_ranges(search, *matrix.shape):
+            x = matrix[rows].to(backend.device, torch.float32)
+            check_range("tensor", x, format, InputError)
+            out[rows] = search.encode(format, x, w)
+    return QTensor.from_bytes(data, format, shape, backend)
 
 
 def _as_tensor(values: Tensor | npt.NDArray[np.floating]) -> Tensor:

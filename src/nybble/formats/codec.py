@@ -36,11 +36,13 @@ def normalize(format: Format, blocks: Array, constant: Constant = np.asarray) ->
     return blocks
 
 
-def denormalize(format: Format, blocks: Blocks) -> Blocks:
+def denormalize(format: Format, blocks: Array, constant: Constant = np.asarray) -> Array:
     if trits := format.base3_bytes:
-        wide = np.ascontiguousarray(blocks[:, : 2 * trits]).view(np.uint16)
-        return np.hstack([_NARROW_TRITS[wide].astype(np.uint8), blocks[:, 2 * trits :]])
-    return blocks ^ _sign_bits(format) if format.signed else blocks
+        low, rest = np.r_[: 2 * trits : 2, 2 * trits : normal_bytes(format)], format.block_bytes - trits
+        high = blocks[:, constant(np.r_[low[:trits] + 1, low[trits:]])] * constant(np.int16([256] * trits + [0] * rest))
+        role = constant(np.int32([0] * trits + [1024] * rest))
+        return constant(np.r_[_NARROW_TRITS, :256].astype(np.uint8))[blocks[:, constant(low)] + high + role]
+    return blocks ^ constant(_sign_bits(format)) if format.signed else blocks
 
 
 def unpack(format: Format, blocks: Array, constant: Constant = np.asarray) -> dict[str, Array]:

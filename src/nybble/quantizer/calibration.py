@@ -14,11 +14,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nybble import formats, gguf
-from nybble.backends import Backend
+from nybble import backends, formats, gguf
+from nybble.backends import Backend, Device
+from nybble.backends.encoder import Search
 from nybble.backends.records import Matrix, Routing
 from nybble.backends.reference.linear import normalize
-from nybble.encoding.tensors import check_range
+from nybble.encoding.rows import check_range, search_on
 from nybble.errors import FormatError, ResourceError
 from nybble.gguf import TensorInfo
 from nybble.models import Model
@@ -30,16 +31,18 @@ from nybble.text import Tokenizer
 CHUNK = 512
 
 
+@torch.inference_mode()
 def calibrate(
-    source: gguf.File, targets: Sequence[TensorInfo], text: str, most_chunks: int, backend: Backend
+    source: gguf.File, targets: Sequence[TensorInfo], text: str, most_chunks: int, device: Device
 ) -> dict[str, NDArray[np.uint8]]:
     """The bytes of those `targets` that the model multiplies by. The chunks are taken from all over the text."""
     chunks = text_chunks(Tokenizer(source.metadata), text, CHUNK)
     count = min(most_chunks, len(chunks))
     chunks = [chunks[index * len(chunks) // count] for index in range(count)]
     wanted = {t.name: t for t in targets if t.format in formats.QUANTIZED and not t.name.endswith("token_embd.weight")}
+    backend, search = backends.resolve(device), search_on(device, torch.get_num_threads())
     with progress("Calibrating", sum(tensor.numel for tensor in wanted.values())) as advance:
-        calibrator = _Calibrator(backend.device, searcher=backend, source=source, targets=wanted, advance=advance)
+        calibrator = _Calibrator(backend.device, search=search, source=source, targets=wanted, advance=advance)
         model = calibrator.load(source, CHUNK)
         _check_memory(backend, model, source, count)
         hidden = run(model, chunks + chunks)
@@ -63,7 +66,7 @@ def _check_memory(backend: Backend, model: Model, source: gguf.File, chunks: int
 
 @dataclass(frozen=True, kw_only=True)
 class _Calibrator(Observer):
-    searcher: Backend
+    search: Search
     source: gguf.File
     targets: Mapping[str, TensorInfo]
     advance: Callable[[float], None]
@@ -130,9 +133,9 @@ class _Calibrator(Observer):
         for name in names:
             rows = slice(start, start := start + math.prod(self.source.tensors[name].shape[-2:-1]))
             if target := self.targets.get(name):
-                check_range(f"tensor {name!r}", weights[rows], target.format)
+                check_range(f"tensor {name!r}", weights[rows], target.format, FormatError)
                 inherited = None if errors is None else inputs.inherited(x, errors[:, rows])
-                data, weights[rows] = feedback.encode(self.searcher, weights[rows], target.format, inputs, inherited)
-                self.results[name].append(data.numpy())
+                data, weights[rows] = feedback.encode(self.search, weights[rows], target.format, inputs, inherited)
+                self.results[name].append(data.copy())  # out of pinned memory
                 self.advance(weights[rows].numel())
         return weights

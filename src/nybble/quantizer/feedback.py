@@ -5,16 +5,17 @@ outputs already carry. L is triangular, so going from the last columns to the fi
 that cancels what it can of the errors so far. Taking whole groups lets the ordinary search choose their scales.
 """
 
-from collections import defaultdict
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from nybble.backends import Backend
-from nybble.encoding.encoder import Encoder, Line, half_fields
-from nybble.encoding.tensors import normalized
+from nybble.backends.encoder import Search, has_shared
 from nybble.formats import Format
+from nybble.formats.bits import Gather
+from nybble.formats.codec import normalize
 
 
 class Inputs(NamedTuple):
@@ -55,38 +56,36 @@ class Inputs(NamedTuple):
 
 
 def encode(
-    backend: Backend, weights: Tensor, format: Format, inputs: Inputs, inherited: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+    search: Search, weights: Tensor, format: Format, inputs: Inputs, inherited: Tensor | None = None
+) -> tuple[NDArray[np.uint8], Tensor]:
     """[N, K] -> the file's bytes [N, row bytes], and the weights that they decode to."""
-    encoder, size, (rows, columns) = Encoder(format, backend), format.group_size, weights.shape
-    groups, factor = (inputs.order[::size] // size).tolist(), inputs.factor
-    weights = weights.contiguous()
-    shared, fields = None, {}
-    if encoder.two_level:
-        importance = normalized(factor.square().sum(1))[inputs.order.argsort()]
-        shared = encoder.shared(encoder.ideal(weights.view(-1, size), importance.view(-1, size)))
-        fields = half_fields(shared)
+    size, factor, columns = format.group_size, inputs.factor, weights.shape[1]
+    groups, places = (inputs.order[::size] // size).tolist(), inputs.order.argsort()
+    squares = factor.view(len(groups), size, len(groups), size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    importance = _shares(squares.square().sum(2)).flatten()[places]
+    shared = _shared(search, weights, format, _shares(factor.square().sum(1))[places]) if has_shared(format) else None
 
-    errors, decoded = weights.new_empty(rows, columns), torch.empty_like(weights)  # the first in `order`
-    parts: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    errors, targets, decoded = (weights.new_empty(weights.shape) for _ in range(3))  # the first in `order`
     for start, group in zip(range(columns - size, -1, -size), reversed(groups), strict=True):
         now, later, own = slice(start, start + size), slice(start + size, None), slice(group * size, (group + 1) * size)
         owed = errors[:, later] @ factor[later, now] + (0 if inherited is None else inherited[:, now])
-        target = (weights[:, own] + _solve(factor[now, now], owed, upper=False)).contiguous()
-        importance = normalized(factor[now, now].square().sum(1))[None]
-        scales, line = encoder.choose(target, importance, shared and _of_block(shared, rows, group // encoder.groups))
-        numbers, codes = encoder.round(target, importance, line)
-        decoded[:, own] = line.scale[:, None] * codes + (0 if line.offset is None else line.offset[:, None])
+        targets[:, own] = target = weights[:, own] + _solve(factor[now, now], owed, upper=False)
+        halves = None if shared is None else shared[:, own.start // format.block_size]
+        decoded[:, own] = torch.as_tensor(search.approximate(format, target, importance[own], halves))
         errors[:, now] = weights[:, own] - decoded[:, own]
-        for name, values in (scales | numbers).items():
-            parts[name][group] = values
-    fields |= {name: torch.stack([part[group] for group in sorted(part)], 1) for name, part in parts.items()}
-    return encoder.pack(fields).view(rows, -1), decoded
+    return search.encode(format, targets, importance, shared), decoded  # it makes the same choices again
 
 
-def _of_block(shared: Line, rows: int, block: int) -> Line:
-    offset = None if shared.offset is None else shared.offset.view(rows, -1)[:, block]
-    return Line(shared.scale.view(rows, -1)[:, block], offset)
+def _shared(search: Search, weights: Tensor, format: Format, importance: Tensor) -> Tensor:
+    """[N, blocks, 2]: the d and m that the weights get without feedback."""
+    blocks = search.encode(format, weights, importance).reshape(-1, format.block_bytes)
+    bit_map = np.vstack([format.fields["d"], format.fields.get("m", format.fields["d"])])
+    halves = Gather.of(bit_map)(normalize(format, blocks)).astype(np.uint16, order="C").view(np.float16)
+    return weights.new_tensor(halves).view(len(weights), -1, 2)
+
+
+def _shares(importance: Tensor) -> Tensor:
+    return importance / importance.amax(-1, keepdim=True)
 
 
 def _solve(triangle: Tensor, products: Tensor, upper: bool) -> Tensor:

@@ -14,10 +14,10 @@ from nybble import gguf, models
 from nybble.backends import records as r
 from nybble.backends.reference import ReferenceBackend
 from nybble.backends.reference.linear import activate, normalize
+from nybble.backends.reference.weights import decode
 from nybble.errors import InputError
 from nybble.formats import Format
 from nybble.layers import State
-from nybble.quantizer.source import floats
 from nybble.text import Tokenizer
 
 
@@ -51,7 +51,7 @@ class Observer(ReferenceBackend):
     def weights(self, matrices: Sequence[r.Matrix], expert: int | None = None) -> Tensor:
         """float32 [sum of N, K]"""
         rows = [self._rows[matrix] if expert is None else self._rows[matrix][expert] for matrix in matrices]
-        return torch.cat([floats(part, m.format, self.device) for part, m in zip(rows, matrices, strict=True)])
+        return torch.cat([self._floats(part, m.format) for part, m in zip(rows, matrices, strict=True)])
 
     def store(self, data: npt.NDArray[Any], format: Format, shape: tuple[int, ...]) -> r.Matrix:
         matrix = r.Matrix(format, shape, ())
@@ -62,7 +62,7 @@ class Observer(ReferenceBackend):
         return sys.maxsize
 
     def embedding(self, ids: Tensor, matrix: r.Matrix, scale: float = 1.0) -> Tensor:
-        return floats(self._rows[matrix][ids.cpu().numpy()], matrix.format, self.device) * scale
+        return self._floats(self._rows[matrix][ids.cpu().numpy()], matrix.format) * scale
 
     def linear(
         self,
@@ -96,6 +96,9 @@ class Observer(ReferenceBackend):
     ) -> Tensor:
         gated, raised = self.linear(x, [gate, up], norm=norm, routing=routing).chunk(2, -1)
         return activate(gated, raised, activation)
+
+    def _floats(self, rows: npt.NDArray[Any], format: Format) -> Tensor:
+        return decode(torch.from_numpy(rows.copy()).to(self.device), format)
 
 
 def visits(x: Tensor, routing: r.Routing, experts: int) -> Iterator[tuple[int, tuple[Tensor, ...], Tensor]]:

@@ -1,25 +1,22 @@
 """Quantises a whole model, tensor by tensor."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from numpy.typing import NDArray
-
-from nybble import backends, formats, gguf
-from nybble.backends import Backend, Device
-from nybble.encoding.tensors import check_range, encode_rows, row_ranges
+from nybble import formats, gguf
+from nybble.backends import Device
+from nybble.encoding.rows import search_on
 from nybble.errors import FormatError, InputError
 from nybble.gguf import TensorInfo
 from nybble.progress import progress
 from nybble.quantizer.importance import ImportanceMatrix
 from nybble.quantizer.recipes import find_recipe, fitted, is_quantisable, needs_importance, wishes
-from nybble.quantizer.source import floats, open_source
+from nybble.quantizer.source import open_source
+from nybble.quantizer.stream import Bytes, encoded
 
 PathLike = str | os.PathLike[str]
 
@@ -31,9 +28,8 @@ class Report:
     unmeasured: list[str]  # layers' matrices that the importance matrix has no entry for
 
 
-@torch.inference_mode()
 def quantize_model(
-    model: PathLike,
+    model: PathLike | gguf.File,
     output: PathLike,
     recipe: str,
     *,
@@ -44,18 +40,21 @@ def quantize_model(
     allow_requantize: bool = False,
     dry_run: bool = False,
     device: Device = "auto",
+    threads: int | None = None,
 ) -> Report:
     """Writes `model`, a GGUF file, safetensors folder or Hub repo, to `output` with one of llama.cpp's recipes.
 
     `calibration` is text, of which up to `chunks` chunks of 512 tokens are used. `overrides` maps regular expressions
-    to types, for the tensors whose names they are found in. All that can be refused is refused before any work.
+    to types, for the tensors whose names they are found in. `threads` read and encode, by default one a core;
+    calibration runs on PyTorch's. All that can be refused is refused before any work.
     """
-    if chunks < 1:
-        raise InputError(f"chunks is {chunks}, and must be at least 1")
-    mix, backend = find_recipe(recipe), backends.resolve(device)
+    for name, count in {"chunks": chunks, "threads": threads}.items():
+        if count is not None and count < 1:
+            raise InputError(f"{name} is {count}, and must be at least 1")
+    mix = find_recipe(recipe)
     patterns = [(_compiled(pattern), _weight_type(name)) for pattern, name in (overrides or {}).items()]
     importance = None if imatrix is None else ImportanceMatrix.read(imatrix)
-    source = open_source(model)
+    source = model if isinstance(model, gguf.File) else open_source(model)
     gguf.check_destination(output, [*source.paths, *([imatrix] if imatrix else [])])
     matrices = [tensor for tensor in source.tensors.values() if is_quantisable(tensor)]
     if not matrices:
@@ -80,18 +79,18 @@ def quantize_model(
         remedy = "this one has no entry for it" if importance else "give --imatrix FILE or --calibrate TEXT"
         raise InputError(f"{needy.name!r} would be {needy.format.name}, which needs an importance matrix: {remedy}")
 
-    def data() -> Iterator[NDArray[Any]]:
-        done: dict[str, NDArray[Any]] = {}
+    search = search_on(device)
+
+    def data() -> Iterator[Bytes]:
+        finished: dict[str, Bytes] = {}
         if calibration is not None:
             from nybble.quantizer.calibration import calibrate
 
-            done = calibrate(source, changed, calibration, chunks, backend)
-        with progress(f"Quantising to {recipe}", sum(t.numel for t in tensors if t.name not in done)) as advance:
-            for tensor in tensors:
-                if tensor.name in done:
-                    yield done.pop(tensor.name)
-                else:
-                    yield from _encoded(source, tensor, importance, backend, advance)
+            finished = calibrate(source, changed, calibration, chunks, device)
+        with progress(f"Quantising to {recipe}", sum(tensor.nbytes for tensor in tensors)) as advance:
+            for piece in encoded(source, tensors, importance, finished, search, threads or _cores()):
+                advance(piece.nbytes)
+                yield piece
 
     own = {"general.file_type": mix.file_type, "general.quantization_version": 2, **_provenance(imatrix, importance)}
     kept = {key: value for key, value in source.metadata.items() if key not in own and "quantize.imatrix." not in key}
@@ -100,29 +99,8 @@ def quantize_model(
     return report
 
 
-def _encoded(
-    source: gguf.File,
-    tensor: TensorInfo,
-    importance: ImportanceMatrix | None,
-    backend: Backend,
-    advance: Callable[[float], None],
-) -> Iterator[NDArray[Any]]:
-    if not tensor.numel:
-        return
-    stored, label = source.tensors[tensor.name].format, f"tensor {tensor.name!r}"
-    columns = importance.columns(tensor) if importance else None
-    experts = math.prod(tensor.shape[:-2])
-    for expert, matrix in enumerate(source.data(tensor.name).reshape(experts, -1, stored.row_bytes(tensor.shape[-1]))):
-        weights = None if columns is None else torch.from_numpy(columns[expert])
-        for rows in row_ranges(len(matrix), tensor.shape[-1], backend.device):
-            if stored is not tensor.format:
-                yield encode_rows(backend, label, floats(matrix[rows], stored, backend.device), tensor.format, weights)
-            else:
-                if stored in formats.FLOATS:
-                    check_range(label, floats(matrix[rows], stored, backend.device), stored)
-                yield matrix[rows]
-            advance((rows.stop - rows.start) * tensor.shape[-1])
-    source.release(tensor.name)
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _refuse_requantising(tensors: Sequence[TensorInfo]) -> None:

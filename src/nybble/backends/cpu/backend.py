@@ -12,6 +12,7 @@ from nybble.backends import records as r
 from nybble.backends.base import Backend
 from nybble.backends.cpu import attention, experts, hadamard, linear, recurrent, runtime, weights
 from nybble.backends.cpu.isa import Isa, supported
+from nybble.backends.cpu.search import CpuSearch
 from nybble.errors import ResourceError
 from nybble.formats import Format
 
@@ -31,6 +32,9 @@ class CpuBackend(Backend):
 
     def store(self, data: npt.NDArray[Any], format: Format, shape: tuple[int, ...]) -> r.Matrix:
         return weights.store(self.isa, data, format, shape)
+
+    def search(self, threads: int = 1) -> CpuSearch:
+        return CpuSearch(threads, self.isa)
 
     def fetch(self, matrix: r.Matrix) -> npt.NDArray[Any]:
         return weights.fetch(self.isa, matrix)

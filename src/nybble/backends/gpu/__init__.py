@@ -28,6 +28,7 @@ from nybble.backends.gpu import (
 )
 from nybble.backends.gpu.job import Job
 from nybble.backends.gpu.norm import normalize
+from nybble.backends.gpu.search import GpuSearch
 from nybble.backends.gpu.target import Target, detect, power_of_two
 from nybble.formats import Format
 
@@ -50,6 +51,9 @@ class GpuBackend(Backend):
 
     def store(self, data: npt.NDArray[Any], format: Format, shape: tuple[int, ...]) -> r.Matrix:
         return weights.store(data, format, shape, self.device)
+
+    def search(self, threads: int = 1) -> GpuSearch:
+        return GpuSearch(self.target, self.download)
 
     def fetch(self, matrix: r.Matrix) -> npt.NDArray[Any]:
         return weights.fetch(matrix)

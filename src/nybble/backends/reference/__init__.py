@@ -11,6 +11,7 @@ from torch import Tensor
 from nybble.backends import records as r
 from nybble.backends.base import Backend
 from nybble.backends.reference import attention, linear, recurrent, weights
+from nybble.backends.reference.search import ReferenceSearch
 from nybble.formats import Format
 
 
@@ -21,6 +22,9 @@ class ReferenceBackend(Backend):
 
     def store(self, data: npt.NDArray[Any], format: Format, shape: tuple[int, ...]) -> r.Matrix:
         return weights.store(data, format, shape, self.device)
+
+    def search(self, threads: int = 1) -> ReferenceSearch:
+        return ReferenceSearch(self.device)
 
     def fetch(self, matrix: r.Matrix) -> npt.NDArray[Any]:
         return matrix.streams[0].to("cpu", copy=True).numpy()

@@ -3,69 +3,39 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-import torch
-from numpy.typing import NDArray
-
-from nybble import gguf
+from nybble import formats
 from nybble.cache_folder import cache_dir
-from nybble.errors import FormatError, InputError, ResourceError
-from nybble.progress import progress
+from nybble.errors import ResourceError
 from nybble.quantizer.convert.checkpoint import Checkpoint, model_name
-from nybble.quantizer.recipes import find_recipe, plan
+from nybble.quantizer.pipeline import quantize_model
 
 __all__ = ["Checkpoint", "cached_gguf", "convert"]
 
-_TYPES = ("F32", "F16", "BF16", "Q8_0")
-_WEIGHTS_AT_ONCE = 1 << 20
 _SOURCES = (".safetensors", ".json", ".jinja", ".model")
+_CODE = ("quantizer/**/*.py", "encoding/*.py", "backends/encoder.py", "backends/codebook.py")
 
 
-def convert(folder: str | os.PathLike[str], out: str | os.PathLike[str], type: str = "Q8_0") -> None:
-    """Matrices take `type`, except that MXFP4 ones stay as they are. The file appears whole or not at all."""
-    if type not in _TYPES:
-        raise InputError(f"type is {type!r}, and must be one of {', '.join(_TYPES)}")
-    checkpoint, recipe = Checkpoint(folder), find_recipe(type)
-    packed = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.format.block_size > 1}
-    tensors = [packed.get(item.name, item) for item in plan(recipe, checkpoint.metadata, checkpoint.tensors.values())]
-    metadata = checkpoint.metadata | {"general.file_type": recipe.file_type, "general.quantization_version": 2}
-
-    def pieces(advance: Callable[[float], None]) -> Iterator[NDArray[Any]]:
-        for tensor in tensors:
-            yield from [checkpoint.data(tensor.name)] if tensor.name in packed else _encoded(checkpoint, tensor)
-            advance(tensor.numel)
-
-    with progress(f"Converting {model_name(checkpoint.path)} to {type}", sum(t.numel for t in tensors)) as advance:
-        gguf.write(out, metadata, tensors, pieces(advance))
+def convert(folder: str | os.PathLike[str], out: str | os.PathLike[str], recipe: str = "Q8_0") -> None:
+    """As `quantize_model`, except that MXFP4 matrices stay as they are."""
+    source = Checkpoint(folder)
+    packed = {f"^{re.escape(t.name)}$": t.format.name for t in source.tensors.values() if t.format in formats.QUANTIZED}
+    quantize_model(source, out, recipe, overrides=packed)
 
 
-def _encoded(checkpoint: Checkpoint, tensor: gguf.TensorInfo) -> Iterator[NDArray[Any]]:
-    from gguf import GGMLQuantizationType, quantize
-
-    columns = tensor.shape[-1]
-    largest = torch.finfo(torch.float32 if tensor.format.name in ("F32", "BF16") else torch.float16).max
-    for rows in torch.split(checkpoint.values(tensor.name).view(-1, columns), max(1, _WEIGHTS_AT_ONCE // columns)):
-        if not rows.abs().max().item() <= largest:
-            raise FormatError(f"tensor {tensor.name!r} holds a NaN, or a weight too large for {tensor.format.name}")
-        yield quantize(rows.float().numpy(), GGMLQuantizationType(tensor.type_id))
-
-
-def cached_gguf(folder: Path, type: str = "Q8_0", write: Callable[[Path, Path, str], object] = convert) -> Path:
-    """The result of `write(folder, out, type)`. It is made again, and replaced, when the folder or nybble changes."""
+def cached_gguf(folder: Path, recipe: str = "Q8_0") -> Path:
+    """The converted file. It is made again, and replaced, when the folder or nybble changes."""
     folder, cache = folder.resolve(), cache_dir() / "models"
-    name = re.sub(r"[^\w.-]", "_", f"{model_name(folder):.40}-{type}")
+    name = re.sub(r"[^\w.-]", "_", f"{model_name(folder):.40}-{recipe}")
     home = cache / f"{name}-{_digest(folder)}"
     try:
         sources = [(path.name, _identity(path)) for path in sorted(folder.iterdir()) if path.suffix in _SOURCES]
-        packages = (Path(__file__).parents[2] / name for name in ("quantizer", "encoding"))
-        code = [path.read_bytes() for package in packages for path in sorted(package.rglob("*.py"))]
+        code = [path.read_bytes() for pattern in _CODE for path in sorted(Path(__file__).parents[2].glob(pattern))]
         out = home / f"{name}-{_digest((sources, code))}.gguf"
         if not out.exists():
             home.mkdir(parents=True, exist_ok=True)
-            write(folder, out, type)
+            convert(folder, out, recipe)
             for stale in set(home.glob("*.gguf")) - {out}:
                 stale.unlink(missing_ok=True)
     except OSError as error:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nybble import models
+from nybble import gguf, models
 from nybble.backends.reference.weights import decode
 from nybble.errors import InputError, naming
 from nybble.gguf import TensorInfo
@@ -19,13 +19,14 @@ from nybble.quantizer.convert.vocabulary import tokenizer_metadata
 from nybble.quantizer.recipes import is_quantisable
 
 
-class Checkpoint:
+class Checkpoint(gguf.File):
     """`metadata` and `tensors` are in GGUF's terms, and checked as a model's are. Weights are read on demand."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.path = Path(folder)
         if not (self.path / "config.json").is_file():
             raise InputError(f"{self.path} has no config.json, which a safetensors checkpoint needs")
+        self.paths, self.types = [path for path in self.path.iterdir() if path.suffix != ".gguf"], {}
         with naming(self.path):
             family = find_family(read_json(self.path / "config.json"))
             self.metadata: dict[str, Any] = {
@@ -47,6 +48,9 @@ class Checkpoint:
         """The tensor as contiguous floats, which are as narrow as the checkpoint's."""
         stored = self._sources[name].read()
         return stored if stored.is_floating_point() else decode(stored, self.tensors[name].format)
+
+    def release(self, name: str) -> None:
+        """Nothing is kept."""
 
 
 def _widened(name: str, source: Source) -> Source:
