@@ -16,13 +16,12 @@ _LEAST_IMPORTANCE = 1e-6  # of the mean: a column that no input ever reached sti
 _ROWS = 16  # that the CPU encodes at once
 
 
-def search_on(device: Device, threads: int = 1) -> Search:
-    """On the CPU, each call is divided among `threads`."""
+def search_on(device: Device) -> Search:
     if not backends.is_surely_host(device):
-        return backends.resolve(device).search(threads)
+        return backends.resolve(device).search()
     from nybble.backends.cpu.search import CpuSearch
 
-    return CpuSearch(threads)
+    return CpuSearch()
 
 
 def row_ranges(search: Search, rows: int, columns: int) -> Iterator[slice]:

@@ -19,7 +19,7 @@ from nybble.backends import Backend, Device
 from nybble.backends.encoder import Search
 from nybble.backends.records import Matrix, Routing
 from nybble.backends.reference.linear import normalize
-from nybble.encoding.rows import check_range, search_on
+from nybble.encoding.rows import check_range
 from nybble.errors import FormatError, ResourceError
 from nybble.gguf import TensorInfo
 from nybble.models import Model
@@ -40,7 +40,8 @@ def calibrate(
     count = min(most_chunks, len(chunks))
     chunks = [chunks[index * len(chunks) // count] for index in range(count)]
     wanted = {t.name: t for t in targets if t.format in formats.QUANTIZED and not t.name.endswith("token_embd.weight")}
-    backend, search = backends.resolve(device), search_on(device, torch.get_num_threads())
+    backend = backends.resolve(device)
+    search = backend.search(torch.get_num_threads())
     with progress("Calibrating", sum(tensor.numel for tensor in wanted.values())) as advance:
         calibrator = _Calibrator(backend.device, search=search, source=source, targets=wanted, advance=advance)
         model = calibrator.load(source, CHUNK)
