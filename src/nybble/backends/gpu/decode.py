@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu.tuples import unstack
-from nybble.backends.gpu.vendor import fma2, halves, look_up, pick_bytes, twice
+from nybble.backends.gpu.vendor import fma2, halves, in_register, look_up, pick_bytes, twice
 from nybble.formats import layout
 from nybble.formats.layout import Layout
 
 SIDE_START = tl.constexpr(layout.SIDE_START)
 # As a float, this with a byte in bits 8 to 15 is 32768 plus that byte: no conversion instruction is needed.
 BIASED_BITS, BIAS = tl.constexpr(0x47000000), tl.constexpr(32768.0)
+SHRINK = tl.constexpr(2.0**-40)
 
 
 class Constant(tl.constexpr):  # type: ignore[misc]
@@ -39,39 +40,40 @@ class Streams(NamedTuple):
 
 @triton.jit
 def _load_words(
-    stream: tl.tensor, first: tl.tensor, row_start: tl.tensor, within: tl.tensor, live: tl.tensor, BYTES: tl.constexpr
+    stream: tl.tensor, index: tl.tuple, live: tl.tensor, BYTES: tl.constexpr, SHARED_BY: tl.constexpr = 1
 ) -> tl.tuple:
     """The `BYTES` of each unit, as a tuple of words, or of one narrower integer."""
     words: tl.tuple = ()
-    if BYTES > 4:
-        WIDTH: tl.constexpr = 2 if BYTES == 8 else 4
-        pointers = stream + first * (BYTES // 4) + within * (BYTES // 4) + row_start * (BYTES // 4)
-        pointers = tl.expand_dims(pointers, -1) + tl.arange(0, WIDTH)
-        for part in tl.static_range(BYTES // 4 // WIDTH):
-            vector = tl.load(pointers + part * WIDTH, tl.expand_dims(live, -1), 0, eviction_policy="evict_first")
-            words += unstack(vector, WIDTH)
-    elif BYTES > 0:
-        words = (tl.load(stream + first + within + row_start, live, 0),)
+    if BYTES > 0:
+        pointers = stream
+        for term in tl.static_range(len(index)):
+            pointers += index[term] // SHARED_BY * max(BYTES // 4, 1)
+        if BYTES > 4:
+            WIDTH: tl.constexpr = 2 if BYTES == 8 else 4
+            pointers = tl.expand_dims(pointers, -1) + tl.arange(0, WIDTH)
+            for part in tl.static_range(BYTES // 4 // WIDTH):
+                vector = tl.load(pointers + part * WIDTH, tl.expand_dims(live, -1), 0, eviction_policy="evict_first")
+                words += unstack(vector, WIDTH)
+        else:
+            words = (tl.load(pointers, live, 0),)
     return words
 
 
 @triton.jit
-def load_units(
-    w: Streams, first: tl.tensor, row: tl.tensor, unit: tl.tensor, units: tl.tensor, live: tl.tensor
-) -> tl.tuple:
-    """A tile of rows `first + row` (an int64 scalar and int32s), of `units` each. Zeros where not `live`.
+def load_units(w: Streams, first: tl.tensor, thread: tl.tensor, held: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """The units with flat index `first + thread + held`, or zeros where not `live`. No term carries into a new block.
 
-    The tile's first axis should run along the row: Triton deals it out to neighbouring threads. A unit past the row's
-    end repeats the last one. That clamp also hides the contiguity, so that all streams are dealt out alike.
+    `first` is an int64 scalar. `held` tells a thread's units apart, and so becomes a constant in each load.
+    The tile's first axis should run along the row: Triton deals it out to neighbouring threads.
     """
     L: tl.constexpr = w.layout
-    unit = tl.minimum(unit, units - 1)
-    blocks = units // L.block_units
+    # This hides the contiguity, so that all streams are dealt out alike.
+    index = first, tl.minimum(thread, 1 << 30), tl.minimum(held, 1 << 30)
     return (
-        _load_words(w.low, first * units, row * units, unit, live, L.low_bytes),
-        _load_words(w.high, first * units, row * units, unit, live, L.high_bytes),
-        _load_words(w.side, first * units, row * units, unit, live, L.side_bytes),
-        _load_words(w.block, first * blocks, row * blocks, unit // L.block_units, live, L.block_bytes),
+        _load_words(w.low, index, live, L.low_bytes),
+        _load_words(w.high, index, live, L.high_bytes),
+        _load_words(w.side, index, live, L.side_bytes),
+        _load_words(w.block, index, live, L.block_bytes, L.block_units),
     )
 
 
@@ -100,39 +102,72 @@ def _plane_quad(words: tl.tuple, QUAD: tl.constexpr, TO_BIT: tl.constexpr) -> tl
 
 @triton.jit
 def _grid_vector(w: Streams, units: tl.tuple, INDEX: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    index = units[0][INDEX // 4] >> INDEX % 4 * 8 & 255
-    if w.layout.index.count:
-        index |= _field(units, w.layout.index.start, w.layout.index.width, INDEX) << 8
-    return look_up(w.grid, index, PTX)
+    """A nibble for each of its 4 or 8 levels."""
+    upper = _field(units, w.layout.index.start, w.layout.index.width, INDEX) if w.layout.index.count else 0
+    return look_up(w.grid, units[0][INDEX // 4], INDEX % 4, upper, PTX)
 
 
 @triton.jit
-def _nibbles(w: Streams, units: tl.tuple, WORD: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """Eight codes as places in the table: their low three bits, and a word whose bit 4n + 2 is the fourth of code n."""
+def _grid_signs(w: Streams, units: tl.tuple, WORD: tl.constexpr) -> tl.tensor:
+    """The signs of eight weights, each as bit 2 of a nibble."""
     L: tl.constexpr = w.layout
-    if L.kind == "table":
-        levels, upper = units[0][WORD] & 0x77777777, units[0][WORD] >> 1
+    if L.sign.count <= 4:
+        signs = -_field(units, L.sign.start, L.sign.width, WORD % L.sign.count) & 0x44444444
     else:
-        if L.low_bytes == 4:
-            levels = _grid_vector(w, units, WORD, PTX)
-        else:
-            levels = _grid_vector(w, units, 2 * WORD, PTX) | _grid_vector(w, units, 2 * WORD + 1, PTX) << 16
-        if L.sign.count <= 4:
-            upper = -_field(units, L.sign.start, L.sign.width, WORD % L.sign.count)
-        else:
-            signs = units[1][0]
-            if L.sign.count == 28:  # the top nibble takes the parity of the other seven
-                signs &= 0x0FFFFFFF
-                folded = signs ^ signs << 16
-                folded ^= folded << 8
-                signs |= (folded ^ folded << 4) >> 28 << 28
-            upper = signs >> 1 if WORD == 3 else signs << 2 - WORD
-    return levels, upper
+        signs = units[1][0]
+        if L.sign.count == 28:  # the top nibble takes the parity of the other seven
+            signs &= 0x0FFFFFFF
+            folded = signs ^ signs << 16
+            folded ^= folded << 8
+            signs |= (folded ^ folded << 4) >> 28 << 28
+        signs = (signs >> 1 if WORD == 3 else signs << 2 - WORD) & 0x44444444
+    return signs
 
 
 @triton.constexpr_function
-def _table_word(table: tuple[int, ...], index: int) -> int:
-    return int.from_bytes(bytes(table[4 * index : 4 * index + 4]), "little", signed=True)
+def _word(values: tuple[int, ...], first: int, less: int = 0) -> int:
+    """Four bytes: the distances of values from `less`."""
+    return int.from_bytes(bytes(abs(value - less) for value in values[first : first + 4]), "little", signed=True)
+
+
+@triton.constexpr_function
+def _four_times(byte: int) -> int:
+    return int.from_bytes(bytes([byte] * 4), "little", signed=True)
+
+
+@triton.jit
+def _pick_constant(LOW: tl.constexpr, HIGH: tl.constexpr, nibbles: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    return pick_bytes(in_register(LOW, PTX), HIGH, nibbles, PTX)
+
+
+@triton.jit
+def _table_quads(w: Streams, nibbles: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    """Each half of a table has one sign. Its magnitudes are looked up, with zeros for the codes of the other half."""
+    TABLE: tl.constexpr = w.layout.table
+    ZERO: tl.constexpr = w.layout.zero
+    codes: tl.tuple = ()
+    for shift in tl.static_range(0, 32, 16):
+        first = _pick_constant(_word(TABLE, 0, ZERO), _word(TABLE, 4, ZERO), nibbles >> shift, PTX)
+        second = _pick_constant(_word(TABLE, 8, ZERO), _word(TABLE, 12, ZERO), nibbles >> shift ^ 0x8888, PTX)
+        codes += (_four_times(ZERO) + (second - first if w.layout.table[7] < ZERO else first - second),)
+    return codes
+
+
+@triton.jit
+def _grid_quads(w: Streams, units: tl.tuple, WORD: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    TABLE: tl.constexpr = w.layout.table
+    signs = _grid_signs(w, units, WORD)
+    codes: tl.tuple = ()
+    if w.layout.low_bytes == 4:  # vectors of eight have at most four levels, so one look-up serves both signs
+        places = _grid_vector(w, units, WORD, PTX) | signs
+        for half in tl.static_range(2):
+            codes += (_pick_constant(_word(TABLE, 0), _word(TABLE, 8), places >> 16 * half, PTX),)
+    else:
+        choices = signs | in_register(0x32103210, PTX)
+        for half in tl.static_range(2):
+            plain = _pick_constant(_word(TABLE, 0), _word(TABLE, 4), _grid_vector(w, units, 2 * WORD + half, PTX), PTX)
+            codes += (pick_bytes(plain, _four_times(2 * w.layout.zero) - plain, choices >> 16 * half, PTX),)
+    return codes
 
 
 @triton.jit
@@ -146,14 +181,9 @@ def quads(w: Streams, units: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
             if L.high_bytes:
                 word |= _plane_quad(units[1], quad, L.low_bytes // 4)
             codes += (word,)
-    else:  # look up in both halves of the table, then choose between them
+    else:
         for word in tl.static_range(4):
-            levels, upper = _nibbles(w, units, word, PTX)
-            choice = upper & 0x44444444 | 0x32103210
-            for shift in tl.static_range(0, 32, 16):
-                first = pick_bytes(_table_word(L.table, 0), _table_word(L.table, 1), levels >> shift, PTX)
-                second = pick_bytes(_table_word(L.table, 2), _table_word(L.table, 3), levels >> shift, PTX)
-                codes += (pick_bytes(first, second, choice >> shift, PTX),)
+            codes += _table_quads(w, units[0][word], PTX) if L.kind == "table" else _grid_quads(w, units, word, PTX)
     return codes
 
 
@@ -237,8 +267,32 @@ def _scaled_in_pairs(
 
 
 @triton.jit
+def _shrunk_in_pairs(
+    codes: tl.tuple, scale: tl.tensor, offset: tl.tensor, ZERO: tl.constexpr, MIDDLE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tuple:
+    """One instruction for two weights: as a bfloat16, a byte with nothing above it is that byte times 2^-133."""
+    scales = twice(scale * (SHRINK * 2.0**133), tl.bfloat16)
+    rounded = (scales & -65536).to(tl.float32, bitcast=True)
+    if offset is None:
+        offset = rounded * (-ZERO * 2.0**-40) * 2.0**-93
+    else:  # the scale's rounding then leaves a middle code where it was
+        offset = (offset + scale * (MIDDLE - ZERO)) * SHRINK - rounded * (MIDDLE * 2.0**-40) * 2.0**-93
+    offsets = twice(offset, tl.bfloat16)
+    values: tl.tuple = ()
+    for i in tl.static_range(2 * len(codes)):
+        pair = pick_bytes(codes[i // 2], 0, 0x4140 + i % 2 * 0x202, PTX)
+        values += halves(fma2(pair, scales, offsets, tl.bfloat16), tl.bfloat16)
+    return values
+
+
+@triton.constexpr_function
+def shrink(layout: Layout, dtype: tl.dtype, ptx: int) -> float:
+    return SHRINK.value if ptx >= 80 and dtype == tl.bfloat16 and layout.kind != "float" else 1.0
+
+
+@triton.jit
 def weights(w: Streams, units: tl.tuple, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """32 tensors. In float32 they are exactly what ggml decodes."""
+    """32 tensors, to be divided by `shrink`. In float32 they are exactly what ggml decodes."""
     L: tl.constexpr = w.layout
     values: tl.tuple = ()
     if L.kind == "float":
@@ -250,7 +304,9 @@ def weights(w: Streams, units: tl.tuple, DTYPE: tl.constexpr, PTX: tl.constexpr)
         for group in tl.static_range(8 // QUADS):
             some, scale = codes[group * QUADS : (group + 1) * QUADS], scale_of(w, units, group)
             offset = offset_of(w, units, group) if L.block_bytes == 4 else 0.0
-            if PTX >= 80 and (DTYPE == tl.float16 or (DTYPE == tl.bfloat16 and L.largest < 128)):
+            if shrink(L, DTYPE, PTX) != 1:
+                values += _shrunk_in_pairs(some, scale, offset if L.block_bytes == 4 else None, L.zero, MIDDLE, PTX)
+            elif PTX >= 80 and DTYPE == tl.float16:
                 values += _scaled_in_pairs(some, scale, offset, L.zero, MIDDLE, DTYPE, PTX)
             else:
                 values += _scaled_singly(some, scale, offset, L.zero, DTYPE == tl.float32, PTX)

@@ -23,12 +23,27 @@ from nybble.backends.gpu.weights import layout_of, units_of
 
 @dataclass(frozen=True)
 class Tiling:
+    units: int  # of a row
     tokens: int
-    warps: int  # of 32 threads; each owns 16 rows
+    warps: int  # of 32 threads
     stages: int  # tiles of activations in shared memory
     resident: int  # threads on each processor
     split: bool  # whether several programs share the columns of a tile
     operands: str  # Triton's name for how float32 operands are multiplied
+    bands: int = 1  # of 16 rows, that a warp owns
+    depth: int = 1  # chunks in each turn of the loop
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps * self.bands
+
+    @property
+    def turns(self) -> int:
+        return ceil_div(self.units, 4 * self.depth)
+
+    @property
+    def padded_columns(self) -> int:
+        return self.turns * self.depth * CHUNK
 
 
 class Splits(NamedTuple):
@@ -55,26 +70,31 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
     room, steps = target.processors * (512 if tokens <= 32 else 256) // (32 * warps), ceil_div(matrix.columns, CHUNK)
     splits = 1 if deterministic else max(1, min(room // tiles, steps // 2, 8))
     splits = ceil_div(steps, ceil_div(steps, splits))  # none is left without a step
-    return Tiling(tokens, warps, stages, resident, splits > 1, operands), splits
+    return Tiling(units_of(matrix), tokens, warps, stages, resident, splits > 1, operands), splits
 
 
 @triton.jit
-def _load_step(
-    part: Part, first_row: tl.tensor, rows: tl.tensor, step: tl.tensor, units: tl.tensor, WARPS: tl.constexpr
-) -> tl.tuple:
-    """[4 units, 8 rows a warp, 2]: a thread gets the two rows that it holds of a matrix operand."""
-    thread_row = tl.arange(0, 8 * WARPS)[None, :, None]
-    row = thread_row // 8 * 16 + thread_row % 8 + tl.arange(0, 2)[None, None, :] * 8
-    unit = step * 4 + tl.arange(0, 4)[:, None, None]
-    return [decode.load_units(factor.w, first_row, row, unit, units, row < rows) for factor in part.factors]
+def _load_turn(part: Part, first_row: tl.tensor, rows: tl.tensor, turn: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """For each chunk and factor, [4 units, 8 rows a warp, 2 a band]: a thread gets its rows of a matrix operand."""
+    unit, thread = tl.arange(0, 4)[:, None, None], tl.arange(0, 8 * T.warps)[None, :, None]
+    held = tl.arange(0, 2 * T.bands)[None, None, :]
+    thread_row, held_row = thread // 8 * 16 + thread % 8, held // 2 * 16 * T.warps + held % 2 * 8
+    first, place = first_row * T.units + turn * 4 * T.depth, thread_row * T.units + unit
+    chunks: tl.tuple = ()
+    for chunk in tl.static_range(tl.constexpr(T.depth)):
+        live = thread_row + held_row < rows
+        if T.units % (4 * T.depth):
+            live &= (turn * T.depth + chunk) * 4 + unit < T.units
+        chunks += ([decode.load_units(f.w, first, place, held_row * T.units + 4 * chunk, live) for f in part.factors],)
+    return chunks
 
 
 @triton.jit
 def _accumulate(
     total: tl.tensor, w: Streams, units: tl.tuple, x: tl.tensor, T: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    values = tl.reshape(stack(decode.weights(w, units, x.dtype, PTX)), (4, T.warps, 8, 2, 16, 2))
-    values = tl.reshape(tl.permute(values, 1, 3, 2, 4, 0, 5), (16 * T.warps, 128))
+    values = tl.reshape(stack(decode.weights(w, units, x.dtype, PTX)), (4, T.warps, 8, T.bands, 2, 16, 2))
+    values = tl.reshape(tl.permute(values, 3, 1, 4, 2, 5, 0, 6), (T.rows, 128))
     return tl.dot(values, x, total, input_precision=T.operands)
 
 
@@ -101,14 +121,13 @@ def _meet(totals: tl.tuple, splits: Splits, ROWS: tl.constexpr, TOKENS: tl.const
 
 @triton.jit
 def _multiply_part(
-    part: Part, io: Io, schedule: experts.Schedule, splits: Splits, units: tl.tensor,
+    part: Part, io: Io, schedule: experts.Schedule, splits: Splits,
     ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    ROWS: tl.constexpr = 16 * T.warps
+    ROWS: tl.constexpr = T.rows
     program, slot = tl.program_id(0) - part.first_program, tl.arange(0, T.tokens)[None, :]
-    steps = tl.cdiv(units, 4)
-    share = tl.cdiv(steps, tl.num_programs(2))
-    begin, end = tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, steps)
+    share = tl.cdiv(T.turns, tl.num_programs(2))
+    begin, end = tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, T.turns)
     if schedule is None:
         expert, rows, first = tl.zeros((), tl.int64), part.rows, tl.program_id(1) * T.tokens
         count = io.outputs - first
@@ -122,21 +141,26 @@ def _multiply_part(
 
     if count > 0:
         first_row, rows_left = expert * part.rows + program * ROWS, rows - program * ROWS
-        current = _load_step(part, first_row, rows_left, begin, units, T.warps)
+        current = _load_turn(part, first_row, rows_left, begin, T)
         if schedule is None:
             await_inputs(PTX)
-        x = io.x + (output // io.visits).to(tl.int64) * io.x_stride + tl.arange(0, 128)[:, None]
+            x = io.x + first.to(tl.int64) * T.padded_columns + slot * T.padded_columns + tl.arange(0, 128)[:, None]
+        else:
+            x = io.x + (output // io.visits).to(tl.int64) * T.padded_columns + tl.arange(0, 128)[:, None]
         total, up = tl.full((ROWS, T.tokens), 0, tl.float32), tl.full((ROWS, T.tokens), 0, tl.float32)
-        for step in range(begin, end):
-            wanted = tl.where(step + 1 < end, rows_left, 0)
-            following = _load_step(part, first_row, wanted, step + 1, units, T.warps)
-            x_tile = tl.load(x + step * 128, slot < count, 0.0)
-            total = _accumulate(total, part.factors[0].w, current[0], x_tile, T, PTX)
-            if ACTIVATION is not None:
-                up = _accumulate(up, part.factors[1].w, current[1], x_tile, T, PTX)
+        for turn in range(begin, end):
+            following = _load_turn(part, first_row, tl.where(turn + 1 < end, rows_left, 0), turn + 1, T)
+            for chunk in tl.static_range(tl.constexpr(T.depth)):
+                x_tile = tl.load(x + (turn * T.depth + chunk) * 128, slot < count, 0.0)
+                total = _accumulate(total, part.factors[0].w, current[chunk][0], x_tile, T, PTX)
+                if ACTIVATION is not None:
+                    up = _accumulate(up, part.factors[1].w, current[chunk][1], x_tile, T, PTX)
             drain_dots(PTX)
             current = following
 
+        total *= 1 / decode.shrink(part.factors[0].w.layout, io.x.dtype.element_ty, PTX)
+        if ACTIVATION is not None:
+            up *= 1 / decode.shrink(part.factors[1].w.layout, io.x.dtype.element_ty, PTX)
         totals, last = (total,) if ACTIVATION is None else (total, up), True
         if T.split:
             totals, last = _meet(totals, splits, ROWS, T.tokens)
@@ -151,31 +175,32 @@ def _multiply_part(
 
 @triton.jit
 def _matmul(
-    parts: tl.tuple, io: Io, schedule: experts.Schedule, splits: Splits, units: tl.tensor,
+    parts: tl.tuple, io: Io, schedule: experts.Schedule, splits: Splits,
     PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tiles of rows of all parts, tiles of tokens, splits)."""
     for i in tl.static_range(PARTS):
         if owns(parts[i]):
-            _multiply_part(parts[i], io, schedule, splits, units, ACTIVATION, T, PTX)
+            _multiply_part(parts[i], io, schedule, splits, ACTIVATION, T, PTX)
 
 
 def run(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> None:
     tiles, splits = tiling(job, target, dtype, operands, deterministic)
     matrix = job.projections[0].matrix
-    programs = [ceil_div(part[0].matrix.rows, 16 * tiles.warps) for part in job.parts]
+    programs = [ceil_div(part[0].matrix.rows, tiles.rows) for part in job.parts]
     schedule = job.routing and experts.schedule(target, job.routing, matrix.shape[0], tiles.tokens)
     grid = (sum(programs), len(schedule.tiles) if schedule else ceil_div(len(job.out), tiles.tokens), splits)
     meeting = None
     if tiles.split:
         arrivals = job.x.new_empty(grid[0] * grid[1], dtype=torch.int32)
-        shape = (len(arrivals), splits, len(job.parts[0]), 16 * tiles.warps, tiles.tokens)
+        shape = (len(arrivals), splits, len(job.parts[0]), tiles.rows, tiles.tokens)
         meeting = Splits(job.x.new_empty(shape, dtype=torch.float32), arrivals)
 
-    padded = ceil_div(matrix.columns, CHUNK) * CHUNK
-    x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, counters=meeting and meeting.arrivals)
+    x = normalize(
+        target, job.x, job.norm, dtype, interleave_to=tiles.padded_columns, counters=meeting and meeting.arrivals
+    )
     parts, io = part_arguments(job, programs), io_argument(job._replace(x=x, norm=None))
     target.launch(
-        _matmul, grid, parts, io, schedule, meeting, units_of(matrix),
+        _matmul, grid, parts, io, schedule, meeting,
         len(parts), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages, resident=tiles.resident,
     )  # fmt: skip

@@ -17,6 +17,7 @@ from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.tuples import unstack
 from nybble.backends.gpu.vendor import await_inputs, dot4
 from nybble.backends.gpu.weights import layout_of, units_of
+from nybble.formats.layout import UNIT
 
 MOST_TOKENS = 4
 # Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits, quicker than a conversion.
@@ -33,6 +34,14 @@ class Tiling:
     tokens: int  # that share one pass over the weights
     warps: int
     resident: int  # threads on each processor
+
+    @property
+    def units(self) -> int:
+        return ceil_div(self.columns, UNIT)
+
+    @property
+    def padded_depth(self) -> int:
+        return power_of_two(self.depth)
 
 
 def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
@@ -80,7 +89,9 @@ def _activations(io: Io, unit: tl.tensor, token: tl.tensor, T: tl.constexpr, PTX
 
 
 @triton.jit
-def _products(w: Streams, units: tl.tuple, x: tl.tuple, x_scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+def _products(
+    w: Streams, units: tl.tuple, x: tl.tuple, x_scale: tl.tensor, used: tl.tensor, PTX: tl.constexpr
+) -> tl.tensor:
     """Each thread's part of the dot products: [lanes, rows, 1, tokens]."""
     L: tl.constexpr = w.layout
     total = 0.0
@@ -103,19 +114,22 @@ def _products(w: Streams, units: tl.tuple, x: tl.tuple, x_scale: tl.tensor, PTX:
             total += decode.scale_of(w, units, group) * centred
             if L.block_bytes == 4:
                 total += decode.offset_of(w, units, group) * x_sum.to(tl.float32)
-    return tl.sum(total * x_scale, 2, keep_dims=True)
+    return tl.sum(tl.where(used, total * x_scale, 0.0), 2, keep_dims=True)
 
 
 @triton.jit
-def _load_rows(part: Part, first: tl.tensor, count: tl.tensor, unit: tl.tensor, T: tl.constexpr) -> tl.tuple:
+def _load_rows(
+    part: Part, first: tl.tensor, count: tl.tensor, lane: tl.tensor, held: tl.tensor, T: tl.constexpr
+) -> tl.tuple:
     row = tl.arange(0, T.rows)[None, :, None, None]
-    return [decode.load_units(f.w, first, row, unit, (T.columns + 31) // 32, row < count) for f in part.factors]
+    live = (row < count) & (lane + held < T.units)
+    return [decode.load_units(f.w, first * T.units, row * T.units + lane, held, live) for f in part.factors]
 
 
 @triton.jit
 def _multiply_part(part: Part, io: Io, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr) -> None:
     lane = tl.arange(0, T.lanes)[:, None, None, None]
-    unit = lane + tl.arange(0, T.depth)[None, None, :, None] * T.lanes
+    held = tl.arange(0, T.padded_depth)[None, None, :, None] * T.lanes
     token = tl.program_id(1) * T.tokens + tl.arange(0, T.tokens)[None, None, None, :]
     begin, step = (tl.program_id(0) - part.first_program) * T.rows, part.programs * T.rows
     expert, readable = tl.zeros((), tl.int64), part.rows
@@ -125,22 +139,22 @@ def _multiply_part(part: Part, io: Io, ACTIVATION: tl.constexpr, T: tl.constexpr
         known = (chosen >= 0) & (chosen < io.experts)
         expert, readable = tl.where(known, chosen, 0).to(tl.int64), tl.where(known, part.rows, 0)
     base = expert * part.rows
-    units = _load_rows(part, base + begin, readable - begin, unit, T)
-    x, x_scale = _activations(io, unit, token, T, PTX)
+    units = _load_rows(part, base + begin, readable - begin, lane, held, T)
+    x, x_scale = _activations(io, lane + held, token, T, PTX)
 
     for first in tl.range(begin + step, part.rows + step, step, num_stages=1):
-        following = _load_rows(part, base + first, readable - first, unit, T)
+        following = _load_rows(part, base + first, readable - first, lane, held, T)
         # Lane i finishes token i. Shaped and clamped like the weights, the results need not move between threads.
         row, output = first - step + tl.arange(0, T.rows)[None, :, None, None], tl.program_id(1) * T.tokens + lane
         live = (lane < T.tokens) & (output < io.outputs) & (row < part.rows)
         row = tl.broadcast_to(tl.minimum(row, part.rows - 1), live.shape)
         if io.residual is not None:
             before = tl.load(io.residual + output * io.residual_stride + part.first_column + row, live)
-        products = _products(part.factors[0].w, units[0], x, x_scale, PTX)
+        products = _products(part.factors[0].w, units[0], x, x_scale, held < T.units, PTX)
         if ACTIVATION is None:
             totals: tl.tuple = (tl.sum(products, 0, keep_dims=True),)
         else:  # joined, the two sums share their barriers
-            products = tl.join(products, _products(part.factors[1].w, units[1], x, x_scale, PTX))
+            products = tl.join(products, _products(part.factors[1].w, units[1], x, x_scale, held < T.units, PTX))
             totals = tl.split(tl.sum(products, 0, keep_dims=True))
         if T.tokens > 1:
             totals = [tl.sum(tl.where(token == output, total, 0.0), 3, keep_dims=True) for total in totals]

@@ -19,7 +19,10 @@ def dot4(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor, PTX: tl.const
 
 @triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Byte i of the result is the byte of (low, high) that nibble i names, from 0 to 7."""
+    """Byte i of the result is the byte of (low, high) that nibble i names, from 0 to 7.
+
+    A nibble from 8 to 15 gives zero, provided that the byte it would name without its top bit is under 128.
+    """
     if PTX:
         picked = tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, nibbles], tl.int32, True, 1
@@ -27,22 +30,41 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor, PTX: tl.cons
     else:
         picked = 0
         for byte in tl.static_range(4):
-            index = nibbles >> 4 * byte & 7
-            picked |= (tl.where(index < 4, low, high) >> (index & 3) * 8 & 255) << 8 * byte
+            index = nibbles >> 4 * byte & 15
+            picked |= (tl.where(index < 4, low, tl.where(index < 8, high, 0)) >> (index & 3) * 8 & 255) << 8 * byte
     return picked
 
 
 @triton.jit
-def look_up(table: tl.tensor, index: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Entries of a small, constant table. Before a dot, Triton would send an ordinary load through shared memory."""
+def look_up(table: tl.tensor, word: tl.tensor, BYTE: tl.constexpr, upper: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Entry 256 * upper + a byte of `word`, of a small, constant table that is aligned to its size.
+
+    Before a dot, Triton would send an ordinary load through shared memory.
+    """
     if PTX:
-        LOAD: tl.constexpr = (
-            "ld.global.nc.u16 $0, [$1];" if table.dtype.element_ty == tl.int16 else "ld.global.nc.u32 $0, [$1];"
+        SIZE: tl.constexpr = table.dtype.element_ty.primitive_bitwidth // 8
+        LOAD: tl.constexpr = "ld.global.nc.u16 $0, [$1];" if SIZE == 2 else "ld.global.nc.u32 $0, [$1];"
+        address = table.to(tl.int64)
+        low = dot4(word, SIZE << 8 * BYTE, address.to(tl.int32) | upper * (256 * SIZE), PTX)
+        address = tl.inline_asm_elementwise(
+            "mov.b64 $0, {$1, $2};", "=l,r,r", [low, (address >> 32).to(tl.int32)], tl.int64, True, 1
         )
-        entries = tl.inline_asm_elementwise(LOAD, "=r,l", [table + index], tl.int32, True, 1)
+        entries = tl.inline_asm_elementwise(LOAD, "=r,l", [address], tl.int32, True, 1)
     else:
-        entries = tl.load(table + index).to(tl.int32)
+        entries = tl.load(table + (upper << 8 | word >> 8 * BYTE & 255)).to(tl.int32)
     return entries
+
+
+@triton.jit
+def in_register(WORD: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """A positive constant, disguised as a thread's own value.
+
+    An instruction has room for one constant, and a second would be set up again before each use.
+    """
+    word = tl.full((), WORD, tl.int32)
+    if PTX:  # the top bit of this mask is always set
+        word = tl.maximum(word, tl.inline_asm_elementwise("mov.u32 $0, %lanemask_ge;", "=r", [], tl.int32, True, 1))
+    return word
 
 
 # Pairs of 16-bit floats in a word, from sm_80 on. Their twin is the same arithmetic in float32.

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble.backends.gpu.decode import Constant, Streams, load_units, weights
-from nybble.backends.gpu.target import Target, ceil_div
+from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.tuples import stack
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Matrix
@@ -25,7 +25,13 @@ _ELEMENTS = {1: torch.uint8, 2: torch.int16}  # by a unit's or block's bytes; ot
 
 @cache
 def layout_of(format: Format) -> Layout:
-    return float_layout(format) if isinstance(format.code, Plain) else reorder(format, NIBBLE_WISE).layout
+    if isinstance(format.code, Plain):
+        return float_layout(format)
+    layout = reorder(format, NIBBLE_WISE).layout
+    # With a power of two for the code of zero, scale * zero needs no rounding.
+    lift = power_of_two(int(layout.zero)) - int(layout.zero) if layout.table else 0
+    table = tuple(code + lift for code in layout.table)
+    return layout._replace(zero=layout.zero + lift, largest=layout.largest + lift, table=table)
 
 
 def units_of(matrix: Matrix) -> int:
@@ -55,8 +61,15 @@ def _constants(format: Format, device: torch.device) -> tuple[tuple[int, ...], T
     layout = layout_of(format)
     grid = reorder(format, NIBBLE_WISE).grid if layout.kind == "grid" else None
     dtype = np.int32 if layout.low_bytes == 4 else np.int16  # a smaller table is gathered from fewer cache lines
-    words = None if grid is None else torch.tensor(grid.astype(dtype), device=device)
+    words = None if grid is None else _aligned(torch.from_numpy(grid.astype(dtype)), device)
     return layout.stream_bytes, words, Constant(layout)
+
+
+def _aligned(table: Tensor, device: torch.device) -> Tensor:
+    """A copy at a multiple of its size."""
+    room = torch.empty(2 * len(table), dtype=table.dtype, device=device)
+    first = -room.data_ptr() % table.nbytes // table.itemsize
+    return room[first : first + len(table)].copy_(table)
 
 
 def store(data: npt.NDArray[Any], format: Format, shape: tuple[int, ...], device: torch.device) -> Matrix:
@@ -113,8 +126,8 @@ def _expand(
     else:
         await_inputs(PTX)
         source = tl.load(ids + first).to(tl.int64)
-    live = (first + row < count) & (source >= 0) & (source < rows)
-    values = stack(weights(w, load_units(w, source, row, unit, units, live), tl.float32, PTX))
+    live = (first + row < count) & (source >= 0) & (source < rows) & (unit < units)
+    values = stack(weights(w, load_units(w, source * units, row * units + unit, 0, live), tl.float32, PTX))
     values = tl.reshape(tl.permute((values * scale).to(out.dtype.element_ty), 1, 0, 2), (ROWS, LANES * 32))
     if ids is None:
         await_inputs(PTX)
