@@ -66,8 +66,10 @@ _GPT_OSS = {
     "rope.scaling.factor": 32.0,
     "rope.scaling.original_context_length": 4096,
 }
+_QKV_BIASES = tuple(f"blk.*.attn_{name}.bias" for name in "qkv")
 _GPT_OSS_BIASES = (
-    *(f"blk.*.attn_{name}.bias" for name in ("q", "k", "v", "output")),
+    *_QKV_BIASES,
+    "blk.*.attn_output.bias",
     *(f"blk.*.ffn_{name}.bias" for name in ("gate_inp", "gate_exps", "up_exps", "down_exps")),
 )
 
@@ -75,6 +77,10 @@ SHAPES = {
     "1B": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
     "8B": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
     "30B-A3B": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 151936, experts=128, experts_used=8),
+    "0.5B": Shape("qwen2", 24, 896, 4864, 14, 2, 64, 151936, tied=True, optional=_QKV_BIASES),
+    "4B": Shape("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, tied=True),
+    "32B": Shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936),
+    "70B": Shape("llama", 80, 8192, 28672, 64, 8, 128, 128256),
     "QWEN35-9B": Shape("qwen35", 32, 4096, 12288, 16, 4, 256, 248320, settings=_QWEN35),
     "QWEN35-35B-A3B": Shape("qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, False, 256, 8, _QWEN35_MOE),
     "GEMMA4-31B": Shape("gemma4", 60, 5376, 21504, 32, 4, 512, 262144, True, 0, 0, _GEMMA4_31B, _GEMMA4_TENSORS),
