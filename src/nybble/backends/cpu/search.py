@@ -35,7 +35,9 @@ class CpuSearch:
             return out
         given = x if shared is None else np.ascontiguousarray(shared)
         self._run(tiles.encode, (format, dtype, shared is not None), [x, given, out], w.ctypes, columns)
-        return np.reshape(denormalize(format, out.reshape(-1, normal_bytes(format))), (rows, -1))
+        if format.base3_bytes:
+            out = denormalize(format, out.reshape(-1, normal_bytes(format))).reshape(rows, -1)
+        return out
 
     def approximate(self, format: Format, x: Array, w: Array, shared: Array = None) -> npt.NDArray[np.float32]:
         x, w = np.ascontiguousarray(x), np.ascontiguousarray(w)

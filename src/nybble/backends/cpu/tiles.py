@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import reduce
-from operator import or_
+from operator import xor
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from nybble.backends.cpu.rounding import ALL, rounded, table
 from nybble.backends.cpu.values import F32, I8, I16, I32, Value, concat, constant, fma, maximum, minimum, size_of, where
 from nybble.backends.encoder import Candidates, Encoder, Fields, Line, Sums
 from nybble.formats import Format
-from nybble.formats.codec import normal_bytes
+from nybble.formats.codec import denormalize, normal_bytes
 
 _SHUFFLE_BYTES = 16  # shuffles are cheap within this part of a register
 
@@ -22,7 +22,7 @@ def encode(
     isa: Isa, format: Format, dtype: str, is_given: bool, rows: Value, x: Pointer, shared: Pointer, out: Pointer,
     w: Pointer, columns: Value,
 ) -> None:  # fmt: skip
-    """x [rows, columns] of `dtype` -> blocks as `format.fields` sees them. The rest is as in `Search`."""
+    """x [rows, columns] of `dtype` -> blocks, with any trits still 2 bits wide. The rest is as in `Search`."""
     blocks, size = columns // format.block_size, format.block_size
     for lanes in _lanes(rows):
         for block in loop(blocks):
@@ -130,7 +130,9 @@ class _Tile(Encoder):
         for group, own in self._groups():
             for j, number, _ in rounded(self.book, self.x[group], self.w[group], self._got(lines, own)):
                 numbers[group, j, ALL] = number
-        parts: list[list[Value]] = [[] for _ in range(normal_bytes(self.format))]
+        blank = np.zeros((1, normal_bytes(self.format)), np.uint8)
+        flipped = denormalize(self.format, blank) if self.format.signed else blank
+        parts = [[constant(bits, I16, WIDE)] for bits in flipped[0]]
         for name, moves in self.book.moves.items():
             if name == "q":
                 values = [numbers[*divmod(j, self.format.group_size), ALL] for j in range(self.format.block_size)]
@@ -140,7 +142,7 @@ class _Tile(Encoder):
             for index, byte, shift, mask in moves.tolist():
                 bits = values[index] & mask
                 parts[byte].append(bits << shift - 16 if shift > 16 else bits >> 16 - shift)
-        return [reduce(or_, part, constant(0, I16, WIDE)).to(I8) for part in parts]
+        return [reduce(xor, part).to(I8) for part in parts]
 
     def store(self, out: Pointer, columns: list[Value]) -> None:
         """Writes each lane's values side by side, at its place."""
