@@ -73,6 +73,10 @@ def test_cache_types(backend, kv_type):
     assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 4, 1, 128, 64)
 
 
+def test_a_quantised_cache_with_a_window_sinks_and_an_odd_head(backend):
+    assert_same_attention(backend, BOUNDS["fast"], Attention(0.2, True, 40, sinks=randn(2)), "q8_0", 2, 2, 96, 48)
+
+
 @pytest.mark.parametrize(("kv_type", "share"), [("q8_0", 0.94), ("q5_0", 0.94), ("q4_0", 0.96), ("iq4_nl", 0.94)])
 def test_the_cache_rounds_with_less_error_than_mapping_the_peak_to_the_end(kv_type, share):
     x, levels = randn(2000, 32), torch.tensor(LEVELS[kv_type])

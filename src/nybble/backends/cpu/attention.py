@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from nybble.backends.cpu import maths
+from nybble.backends.cpu.coded_tile import CodedTile
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import WIDE, Array, Lanes, Record, local, loop, when
 from nybble.backends.cpu.launch import Fixed, Launch
-from nybble.backends.cpu.pages import KEYS, VALUES, FloatPages, pages_of
+from nybble.backends.cpu.pages import KEYS, VALUES, CodedPages, FloatPages, pages_of
 from nybble.backends.cpu.runtime import empty, run
 from nybble.backends.cpu.softmax import MOST_ROWS, Rows, Tile
 from nybble.backends.cpu.values import (
@@ -114,7 +115,7 @@ def _prepare(
 
     whole = Lanes(0, pages.width)
     for head in loop(kv_head * group, (kv_head + 1) * group):
-        queries[token, head, whole] = prepared(0, head) * scale
+        queries[token, head, whole] = pages.query(prepared(0, head) * scale)
     if cache is not None:
         position, new = batch.positions[token], local(pages.width)
         page = batch.pages[batch.owners[token], position // PAGE]
@@ -140,6 +141,7 @@ def _attend(isa: Isa, task: Value, queries: Array, cache: list[Array], batch: Re
     start, first = batch.starts[sequence], share * work.share
     count = minimum((batch.starts[sequence + 1] - start) * group - first, work.share)
     rows, whole = Rows(pages.width), Lanes(0, pages.width)
+    kind_of_tile = CodedTile if isinstance(pages, CodedPages) else Tile
 
     def place(row: Value) -> tuple[Value, Value]:
         return start + (first + row) // group, kv_head * group + (first + row) % group
@@ -158,7 +160,7 @@ def _attend(isa: Isa, task: Value, queries: Array, cache: list[Array], batch: Re
             here = [pages.read(kind, cache[kind][page, kv_head].pointer) for kind in (KEYS, VALUES)]
             ahead = [tensor[following, kv_head].pointer for tensor in cache]
             for row in loop(0, count, work.tile):
-                Tile(isa, work, rows, row, index * PAGE).visit(here, ahead)
+                kind_of_tile(isa, work, rows, row, index * PAGE).visit(here, ahead)
 
         for row in loop(count):
             (token, head), head_lanes = place(row), Lanes(0, pages.size)

@@ -24,6 +24,7 @@ from nybble.backends.cpu.values import (
     minimum,
     opaque,
     size_of,
+    splat,
     typed,
     vector,
     where,
@@ -52,6 +53,11 @@ class Isa:
         for factor, numbers in zip(factors, _halves(x.view(I16)), strict=True):
             sums = sum(_halves((factor * numbers).view(I32)), sums)
         return sums
+
+    def dot_pair(self, sums: Value, x: Value, pair: Value) -> Value:
+        """To each int32 lane, adds the products of two int16 of x with the two in the scalar `pair`."""
+        low, high = (splat(half.to(I16), sums.lanes).to(I32) for half in (pair, pair >> 16))
+        return sums + x[::2].to(I32) * low + x[1::2].to(I32) * high
 
     def lookup(self, table: Sequence[int], nibbles: Value) -> Value:
         """Bytes below 16 pick bytes of the table."""
@@ -124,6 +130,9 @@ class Avx2(_Extended):
         with_sign = partial(self._by_register, partial(external, "llvm.x86.avx2.psign.b", typed(I8, 32)))
         return self.settled(sums + self.add_pairs(self.dot2(with_sign(weights, weights), with_sign(x, weights))))
 
+    def dot_pair(self, sums: Value, x: Value, pair: Value) -> Value:
+        return self.settled(sums + self.add_pairs(x, splat(pair, sums.lanes).view(I16)))
+
     def lookup(self, table: Sequence[int], nibbles: Value) -> Value:
         entries = vector([*table] * (self.register_bytes // 16), I8)
         name = "llvm.x86.avx2.pshuf.b" if self.register_bytes == 32 else "llvm.x86.avx512.pshuf.b.512"
@@ -149,6 +158,10 @@ class AvxVnni(Avx2):
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
         name, result = f"llvm.x86.avx512.vpdpbusd.{8 * self.register_bytes}", typed(I32, self.register_bytes // 4)
         return self._by_register(partial(external, name, result), sums, weights.view(I32), x.view(I32))
+
+    def dot_pair(self, sums: Value, x: Value, pair: Value) -> Value:
+        name, result = f"llvm.x86.avx512.vpdpwssd.{8 * self.register_bytes}", typed(I32, self.register_bytes // 4)
+        return self._by_register(partial(external, name, result), sums, x.view(I32), splat(pair, sums.lanes))
 
 
 class Avx512Vnni(AvxVnni):

@@ -20,6 +20,7 @@ from nybble.backends.cpu.values import (
     I8,
     I16,
     I32,
+    I64,
     Value,
     clamp,
     concat,
@@ -33,13 +34,15 @@ from nybble.backends.records import PAGE, CacheType
 from nybble.formats.layout import UNIT
 
 KEYS, VALUES = range(2)
+_INT16 = 2**15 - 1
 
 
 class Page(NamedTuple):
     """Keys or values, ready to be multiplied."""
 
-    numbers: Array  # keys [PAGE / 16, width, 16] or values [width / 16, PAGE, 16]
+    numbers: Array  # keys [PAGE / 16, width, 16] or values [width / 16, PAGE, 16]; if coded, [.., .. / 2, 16 * 2]
     scales: Array | None = None  # float32 [width / 32, PAGE]
+    peaks: Array | None = None  # of values, [PAGE]: the slot's largest scale. `scales` are then finite fractions of it
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,10 @@ class FloatPages:
 
     def rotated(self, x: Value) -> Value:
         """To the basis that the cache is in, or back."""
+        return x
+
+    def query(self, x: Value) -> Value:
+        """In the form that meets the keys."""
         return x
 
     def write(self, kind: int, page: Pointer, slot: Value, head: Array) -> None:
@@ -91,8 +98,9 @@ class FloatPages:
 class CodedPages(FloatPages):
     """[PAGE / 16, width / 32] tiles, each like a unit of a panel: bit planes of the codes, then 16 float16 scales.
 
-    A quad of keys is [4 dimensions, 16 slots] and one of values [16 slots, 4 dimensions]. `read` spreads the codes
-    over bytes in the first-level cache, 64 at a time, and leaves the scales to be applied to whole sums.
+    Numbers that are summed lie in pairs: a quad of keys is [2, 16 slots, 2 dimensions], and one of values
+    [8, 4 dimensions, 2 slots]. `read` spreads the codes over bytes in the first-level cache, 64 at a time, and leaves
+    the scales to be applied to whole sums.
     """
 
     @property
@@ -101,6 +109,11 @@ class CodedPages(FloatPages):
 
     def rotated(self, x: Value) -> Value:
         return transformed(x, rotation_size(self.size))
+
+    def query(self, x: Value) -> Value:
+        """The bits of its int16 codes, and then their scale."""
+        steps, scale = in_int16_range(x)
+        return concat([maths.rounded(steps).to(I16).view(F32), splat(scale, x.lanes // 2)])
 
     def write(self, kind: int, page: Pointer, slot: Value, head: Array) -> None:
         for unit in loop(self.width // UNIT):
@@ -112,30 +125,26 @@ class CodedPages(FloatPages):
                     word, shift = divmod(quad * bits, 8)
                     words[first_bit + word] |= (quads[quad] >> first_bit & ((1 << bits) - 1) * 0x01010101) << shift
             for index, packed in enumerate(words):
-                if kind == VALUES:
-                    tile.store(packed, at=index * VECTOR + 4 * lane)
-                else:
-                    for byte in range(4):
-                        tile.store((packed >> 8 * byte).to(I8), at=index * VECTOR + byte * WIDE + lane)
+                for byte in range(4):
+                    at = lane // 2 * 8 + byte * 2 + lane % 2 if kind == VALUES else byte // 2 * 32 + lane * 2 + byte % 2
+                    tile.store((packed >> 8 * byte).to(I8), at=index * VECTOR + at)
             tile.store(scale, at=self._bits * VECTOR + 2 * lane)
 
     def read(self, kind: int, page: Pointer) -> Page:
-        numbers, scales = local(*self._shape(kind), dtype=I8), local(self.width // UNIT, PAGE)
-        interleaved = [quad * WIDE + slot for slot in range(WIDE) for quad in range(4)]
+        strips, length, _ = self._shape(kind)
+        numbers, scales = local(strips, length // 2, 2 * WIDE, dtype=I8), local(self.width // UNIT, PAGE)
+        interleaved = [quad * 8 + pair for pair in range(8) for quad in range(4)]
         for strip in loop(PAGE // WIDE):
             for unit in loop(self.width // UNIT):
                 tile = self._tile(page, strip, unit)
                 scales[unit, Lanes(strip * WIDE)] = self.isa.from_half(tile.load(I16, WIDE, at=self._bits * VECTOR))
                 for half in range(2):
-                    quads = concat([self._levels(tile, 4 * half + quad).view(I32) for quad in range(4)])
+                    quads = concat([self._levels(tile, 4 * half + quad).view(I64) for quad in range(4)])
                     if kind == VALUES:
-                        numbers[2 * unit + half, strip * WIDE].pointer.store(quads[interleaved])
+                        numbers[2 * unit + half, strip * 8].pointer.store(quads[interleaved])
                     else:
-                        numbers[strip, unit * UNIT + half * WIDE].pointer.store(quads)
-        return Page(numbers, scales)
-
-    def widened(self, x: Value) -> Value:
-        return x.to(I32).to(F32)
+                        numbers[strip, unit * WIDE + half * 8].pointer.store(quads)
+        return Page(numbers, scales, self._relative(scales) if kind == VALUES else None)
 
     @property
     def _bits(self) -> int:
@@ -153,6 +162,15 @@ class CodedPages(FloatPages):
     @property
     def _is_table(self) -> bool:
         return LEVELS[self.type][1] - LEVELS[self.type][0] > 1
+
+    def _relative(self, scales: Array) -> Array:
+        peaks, units = local(PAGE), range(self.width // UNIT)
+        for slots in map(Lanes, loop(0, PAGE, WIDE)):
+            peaks[slots] = peak = reduce(maximum, (_size(scales[unit, slots]) for unit in units)).view(F32)
+            for unit in units:
+                fraction = scales[unit, slots] / peak
+                scales[unit, slots] = where(maths.magnitude(fraction) <= 1, fraction, 0)
+        return peaks
 
     def _tile(self, page: Pointer, strip: Value, unit: Value) -> Pointer:
         return page + (strip * (self.width // UNIT) + unit) * self._tile_bytes
@@ -183,7 +201,18 @@ class CodedPages(FloatPages):
             return nearest - levels[0], nearest.to(F32)
         passed = [(steps > (below + above) / 2).widen(I32) for below, above in pairwise(levels)]
         codes = sum(passed[1:], passed[0])
-        return codes, self.widened(self.isa.lookup(levels, codes.to(I8).resized(VECTOR))[:UNIT])
+        return codes, self.isa.lookup(levels, codes.to(I8).resized(VECTOR))[:UNIT].to(F32)
+
+
+def in_int16_range(x: Value) -> tuple[Value, Value]:
+    """x over a scale, and that scale."""
+    largest = maths.fold(_size(x).resized(1 << (x.lanes - 1).bit_length()), maximum)[0].view(F32)
+    return x * where(largest > 1e-33, _INT16 / largest, 0), largest * (1 / _INT16)
+
+
+def _size(x: Value) -> Value:
+    """Magnitudes as integers. NaN is the largest, so it reaches a scale, and from there the output."""
+    return maths.magnitude(x).view(I32)
 
 
 def pages_of(isa: Isa, type: CacheType, size: int) -> FloatPages:

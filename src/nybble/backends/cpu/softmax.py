@@ -8,7 +8,6 @@ from nybble.backends.cpu.language import WIDE, Array, Lanes, Pointer, Record, Va
 from nybble.backends.cpu.pages import FloatPages, Page
 from nybble.backends.cpu.values import F32, I32, Int, Value, clamp, concat, constant, fma, maximum, vector, where
 from nybble.backends.records import PAGE
-from nybble.formats.layout import UNIT
 
 MOST_ROWS = 48  # in a task: their queries and outputs stay in the cache, beside a page
 _UNROLLED = 8
@@ -53,26 +52,20 @@ class Tile:
 
     def _score(self, keys: Page, following: Pointer, start: Value, stop: Value) -> None:
         width, strips = self.pages.width, gcd(self.strips, PAGE // WIDE)
-        span, queries = width if keys.scales is None else UNIT, self.rows.queries[self.first].pointer
+        queries = self.rows.queries[self.first].pointer
         for slot in loop(start - start % (WIDE * strips), stop, WIDE * strips):
             slots = Lanes(slot, WIDE * strips)
-            for member in self.members if keys.scales is not None else ():
-                self.weights[member, slots] = 0
-            for first in loop(0, width, span):
-                sums = [Variable(constant(0, F32, slots.width)) for _ in self.members]
-                for near in loop(first, first + span, _UNROLLED):
-                    self._prefetch(following, (slot // slots.width * width + near) // _UNROLLED, _UNROLLED * strips)
-                    places = [keys.numbers[slot // WIDE + strip, near] for strip in range(strips)]
-                    for step in range(_UNROLLED):
-                        key = concat([self.pages.widened(place[Lanes(step * WIDE)]) for place in places])
-                        for member, total in enumerate(sums):
-                            query = (queries + 4 * near).load(F32, at=4 * (member * width + step))
-                            total.value = self.isa.settled(fma(key, query, total.value))
-                for member, total in enumerate(sums):
-                    score = total.value
-                    if keys.scales is not None:
-                        score = fma(score, keys.scales[first // UNIT, slots], self.weights[member, slots])
-                    self.weights[member, slots] = score
+            sums = [Variable(constant(0, F32, slots.width)) for _ in self.members]
+            for near in loop(0, width, _UNROLLED):
+                self._prefetch(following, (slot // slots.width * width + near) // _UNROLLED, _UNROLLED * strips)
+                places = [keys.numbers[slot // WIDE + strip, near] for strip in range(strips)]
+                for step in range(_UNROLLED):
+                    key = concat([self.pages.widened(place[Lanes(step * WIDE)]) for place in places])
+                    for member, total in enumerate(sums):
+                        query = (queries + 4 * near).load(F32, at=4 * (member * width + step))
+                        total.value = self.isa.settled(fma(key, query, total.value))
+            for member, total in enumerate(sums):
+                self.weights[member, slots] = total.value
 
     def _weigh(self) -> None:
         """Turns scores into weights, relative to the largest score so far."""
@@ -95,15 +88,9 @@ class Tile:
 
     def _mix(self, values: Page, following: Pointer, start: Value, stop: Value) -> None:
         width, ranges = self.pages.width, [self._visible(member) for member in self.members]
-        strips = gcd(self.strips, (width if values.scales is None else UNIT) // WIDE)
+        strips = gcd(self.strips, width // WIDE)
         common = where(ranges[-1][0] > start, start, maximum(ranges[0][1], start))  # all rows see from start to here
-        weights = self.weights if values.scales is None else local(len(self.members), PAGE)
         for first in loop(0, width, WIDE * strips):
-            if values.scales is not None:
-                with when(first % UNIT == 0):
-                    for member in self.members:
-                        scales = values.scales[first // UNIT, _ALL_SLOTS]
-                        weights[member, _ALL_SLOTS] = self.weights[member, _ALL_SLOTS] * scales
             outputs = [(self.first + member, Lanes(first, WIDE * strips)) for member in self.members]
             sums = [Variable(self.rows.outputs[at] * self.decays[member]) for member, at in enumerate(outputs)]
             places = [values.numbers[first // WIDE + strip] for strip in range(strips)]
@@ -111,7 +98,7 @@ class Tile:
             def add(slot: Value, ragged: bool, sums: list[Variable] = sums, places: list[Array] = places) -> None:
                 value = concat([self.pages.widened(place[slot, Lanes()]) for place in places])
                 for member, (total, (low, high)) in enumerate(zip(sums, ranges, strict=True)):
-                    more = self.isa.settled(fma(value, weights[member, slot], total.value))
+                    more = self.isa.settled(fma(value, self.weights[member, slot], total.value))
                     total.value = where((slot >= low) & (slot < high), more, total.value) if ragged else more
 
             whole = common - (common - start) % 4
