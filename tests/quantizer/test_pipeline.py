@@ -2,8 +2,10 @@
 
 import os
 import random
+import signal
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +65,7 @@ def test_the_output_is_the_same_model_in_fewer_bits(command):
     assert result.metadata == source.metadata | {"general.file_type": 15, "general.quantization_version": 2}
     types = [result.tensors[f"blk.0.attn_{part}.weight"].format.name for part in ("q", "k", "v", "output", "norm")]
     assert types == ["Q8_0", "Q5_1", "Q6_K", "Q5_0", "F32"]
-    assert "1 tensors, such as blk.0.attn_output.weight, have rows that are not whole blocks" in output.err
+    assert "1 of the tensors, such as blk.0.attn_output.weight, got a larger type" in output.err
     size, weights = (sum(getattr(t, what) for t in result.tensors.values()) for what in ("nbytes", "numel"))
     assert output.out.split()[-1] == f"{8 * size / weights:.2f}"
     assert 0 < divergence("out.gguf") < 0.02
@@ -161,7 +163,11 @@ def test_the_older_dat_form(trailer):
         ("quantize q8.gguf out.gguf Q4_0", "--allow-requantize"),
         ("quantize nan.gguf out.gguf Q4_0", "tensor 'blk.1.ffn_up.weight' holds NaN"),
         ("quantize nan.gguf out.gguf Q4_0 --calibrate text.txt --chunks 1", "tensor 'blk.1.ffn_up.weight' holds NaN"),
-        ("quantize inf.gguf out.gguf Q4_0", "tensor 'output_norm.weight' holds NaN or infinite"),
+        ("quantize inf.gguf out.gguf Q4_0", "tensor 'blk.0.attn_norm.weight' holds NaN or infinite"),
+        ("quantize inf.gguf out.gguf Q4_0 --calibrate text.txt", "tensor 'blk.0.attn_norm.weight' holds NaN"),
+        ("imatrix nan.gguf -f text.txt", "tensor 'blk.1.ffn_up.weight' holds NaN"),
+        ("quantize q8nan.gguf out.gguf Q8_0", "tensor 'blk.1.ffn_up.weight' holds NaN"),
+        ("quantize q8nan.gguf out.gguf Q4_0 --allow-requantize", "tensor 'blk.1.ffn_up.weight' holds NaN"),
         ("quantize in.gguf out.gguf Q4_0 --tensor-type attn_q", "PATTERN=TYPE"),
         ("quantize in.gguf out.gguf Q4_0 --tensor-type (=Q8_0", "not a regular expression"),
         ("quantize in.gguf out.gguf Q4_0 --tensor-type atn=Q8_0", "matches no tensor"),
@@ -178,7 +184,11 @@ def test_bad_input_is_one_line_and_changes_no_file(command, folder, line, cause)
     entry = Entry(np.ones((1, 256), np.float32), np.ones((1, 1), np.float32))
     ImportanceMatrix({query: entry, "blk.9.attn_q.weight": entry}, ["text"], 1, 512).write("deep.gguf")
     tiny_model(folder / "q8.gguf", type="Q8_0")
-    for value, name in ((np.nan, "blk.1.ffn_up.weight"), (np.inf, "output_norm.weight")):
+    q8 = gguf.open("q8.gguf")
+    blocks = {name: q8.data(name).copy() for name in q8.tensors}
+    blocks["blk.1.ffn_up.weight"][-1, :2] = np.float16([np.inf]).view(np.uint8)
+    gguf.write("q8nan.gguf", q8.metadata, list(q8.tensors.values()), blocks.values())
+    for value, name in ((np.nan, "blk.1.ffn_up.weight"), (np.inf, "blk.0.attn_norm.weight")):
         metadata, arrays = tiny_parts()
         arrays[name].flat[-1] = value
         write_parts(folder / f"{value}.gguf", metadata, arrays)
@@ -187,6 +197,24 @@ def test_bad_input_is_one_line_and_changes_no_file(command, folder, line, cause)
     (message,) = [line for line in command(line, status=1).err.splitlines() if not line.endswith("...")]
     assert cause in message
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_threads_change_nothing_and_the_cpu_needs_no_pytorch(command, threads):
+    script = "import sys, nybble.cli\ntry: nybble.cli.main()\nfinally: assert 'torch' not in sys.modules"
+    line = f"quantize in.gguf out.gguf Q4_K_M --device cpu -t {threads}"
+    subprocess.run([sys.executable, "-c", script, *line.split()], check=True)
+    command("quantize in.gguf expected.gguf Q4_K_M -t 2")
+    assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_the_old_output_and_nothing_else(command, folder, monkeypatch, number):
+    Path("out.gguf").write_text("old")
+    before = set(folder.iterdir())
+    monkeypatch.setattr(gguf.File, "release", lambda *_: signal.raise_signal(number))
+    command("quantize in.gguf out.gguf Q4_0", status=128 + number)
+    assert (set(folder.iterdir()), Path("out.gguf").read_text()) == (before, "old")
 
 
 def test_a_checkpoint_gives_what_its_gguf_file_gives(command, folder, monkeypatch):

@@ -1,5 +1,6 @@
 """`nybble quantize`: a standard GGUF file from a checkpoint or a high-precision GGUF file."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -48,6 +49,7 @@ def quantize(
         import torch
 
         torch.set_num_threads(threads)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # as for Ctrl-C, the partial file goes
     report = quantize_model(
         model,
         output,
@@ -61,11 +63,11 @@ def quantize(
         device=device,
         threads=threads,
     )
-    _note(report.fallbacks, "have rows that are not whole blocks of the type meant for them, and got a larger one")
-    _note(report.unmeasured, "are not in the importance matrix, and were quantised without it")
+    _note(report.fallbacks, "got a larger type, because their rows are not whole blocks of the one meant for them")
+    _note(report.unmeasured, "had no entry in the importance matrix, and got even importance")
     print(size_table(report.tensors))
 
 
 def _note(names: list[str], what: str) -> None:
     if names:
-        print(f"{len(names)} tensors, such as {printable(names[0])}, {what}.", file=sys.stderr)
+        print(f"{len(names)} of the tensors, such as {printable(names[0])}, {what}.", file=sys.stderr)

@@ -10,7 +10,8 @@ from nybble.backends import Device
 from nybble.backends.encoder import HALF_MAX, Search
 from nybble.errors import Error
 from nybble.formats import Format
-from nybble.formats.bits import Array
+from nybble.formats.bits import Array, Gather
+from nybble.formats.codec import normalize
 
 _LEAST_IMPORTANCE = 1e-6  # of the mean: a column that no input ever reached still keeps its rough value
 _ROWS = 16  # that the CPU encodes at once
@@ -36,6 +37,13 @@ def check_range(name: str, x: Array, format: Format, error: type[Error]) -> None
         raise error(f"{name} holds NaN or infinite weights")
     if format.name not in ("F32", "BF16") and largest > HALF_MAX:
         raise error(f"{name} holds a weight of {largest:.3g}, which is too large for {format.name}")
+
+
+def halves_of(format: Format, data: npt.NDArray[np.uint8]) -> npt.NDArray[np.float16]:
+    """A file's bytes -> [blocks, 2]: d and m, or d twice."""
+    gather = Gather.of(np.vstack([format.fields["d"], format.fields.get("m", format.fields["d"])]))
+    bits = gather(normalize(format, data.reshape(-1, format.block_bytes)))
+    return np.ascontiguousarray(bits, np.uint16).view(np.float16)
 
 
 def normalized(importance: npt.NDArray[np.floating]) -> npt.NDArray[np.float32]:

@@ -40,6 +40,8 @@ def calibrate(
     count = min(most_chunks, len(chunks))
     chunks = [chunks[index * len(chunks) // count] for index in range(count)]
     wanted = {t.name: t for t in targets if t.format in formats.QUANTIZED and not t.name.endswith("token_embd.weight")}
+    if not wanted:
+        return {}
     backend = backends.resolve(device)
     search = backend.search(torch.get_num_threads())
     with progress("Calibrating", sum(tensor.numel for tensor in wanted.values())) as advance:

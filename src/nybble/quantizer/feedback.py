@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nybble.backends.encoder import Search, has_shared
+from nybble.encoding.rows import halves_of
 from nybble.formats import Format
-from nybble.formats.bits import Gather
-from nybble.formats.codec import normalize
 
 
 class Inputs(NamedTuple):
@@ -78,9 +77,7 @@ def encode(
 
 def _shared(search: Search, weights: Tensor, format: Format, importance: Tensor) -> Tensor:
     """[N, blocks, 2]: the d and m that the weights get without feedback."""
-    blocks = search.encode(format, weights, importance).reshape(-1, format.block_bytes)
-    bit_map = np.vstack([format.fields["d"], format.fields.get("m", format.fields["d"])])
-    halves = Gather.of(bit_map)(normalize(format, blocks)).astype(np.uint16, order="C").view(np.float16)
+    halves = halves_of(format, search.encode(format, weights, importance))
     return weights.new_tensor(halves).view(len(weights), -1, 2)
 
 

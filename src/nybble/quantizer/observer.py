@@ -18,6 +18,7 @@ from nybble.backends.reference.weights import decode
 from nybble.errors import InputError
 from nybble.formats import Format
 from nybble.layers import State
+from nybble.quantizer.source import check_weights
 from nybble.text import Tokenizer
 
 
@@ -44,6 +45,7 @@ class Observer(ReferenceBackend):
         """x times the matrices, side by side. `bypass` is what will be added to the result, before any scale."""
 
     def load(self, file: gguf.File, context: int) -> models.Model:
+        check_weights(file)
         model = models.load(file, self, context)
         self.names.update(model.sources)
         return model

@@ -4,23 +4,22 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble import formats, gguf
+from nybble import gguf
 from nybble.backends.encoder import Search
 from nybble.encoding.rows import check_range, normalized, row_ranges
 from nybble.errors import FormatError
 from nybble.formats import Format
 from nybble.gguf import TensorInfo
 from nybble.quantizer.importance import ImportanceMatrix
+from nybble.quantizer.source import check_stored, floats
 
 Bytes = NDArray[np.uint8]
 Job = Callable[[], Bytes]
 
-_VIEWS = {"F32": np.float32, "F16": np.float16, "BF16": np.int16}  # as a `Search` takes them
 _MOST_AHEAD = 1 << 28  # weights that are read and not yet written
 
 
@@ -67,12 +66,10 @@ def _jobs(source: gguf.File, tensor: TensorInfo, importance: ImportanceMatrix | 
 
 
 def _encode(search: Search, tensor: TensorInfo, rows: Bytes, stored: Format, w: NDArray[np.float32]) -> Bytes:
-    x: NDArray[Any]
-    if stored in formats.FLOATS:
-        x = rows.view(_VIEWS[stored.name])
-    elif stored is tensor.format:
-        return rows.copy()
-    else:
-        x = formats.decode(stored, rows.reshape(-1, stored.block_bytes)).reshape(len(rows), -1)
+    if stored is tensor.format:
+        check_stored(tensor, rows)
+        return rows.copy()  # the file's pages may be released before this is written
+    with np.errstate(invalid="ignore", over="ignore"):
+        x = floats(rows, stored)
     check_range(f"tensor {tensor.name!r}", x, tensor.format, FormatError)
-    return rows.copy() if stored is tensor.format else search.encode(tensor.format, x, w)
+    return search.encode(tensor.format, x, w)

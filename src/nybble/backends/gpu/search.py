@@ -52,12 +52,14 @@ class GpuSearch(ReferenceSearch):
         self.target, self.download, self._launching = target, download, threading.Lock()
 
     def encode(self, format: Format, x: Array, w: Array, shared: Array = None) -> npt.NDArray[np.uint8]:
-        x, w = self.floats(x), self.floats(w)
+        x, w = self.placed(x), self.placed(w)
         with self._launching:  # so that each kernel is compiled once, and there is one set of temporaries
             result = self.download(self.blocks(format, x, w, shared))
         return result().numpy()
 
-    def upload(self, values: npt.NDArray[np.generic]) -> Tensor:
+    def placed(self, values: Array) -> Tensor:
+        if isinstance(values, Tensor):
+            return values
         dtype = getattr(torch, values.dtype.name)
         staged = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=self.device.type != "cpu")
         np.copyto(staged.numpy(), values)

@@ -27,24 +27,20 @@ class ReferenceSearch:
         self.device, self.weights_at_once = device, 1 << (20 if device.type == "cpu" else 24)
 
     def encode(self, format: Format, x: Array, w: Array, shared: Array = None) -> npt.NDArray[np.uint8]:
-        return self.blocks(format, self.floats(x), self.floats(w), shared).cpu().numpy()
+        return self.blocks(format, self.placed(x), self.placed(w), shared).cpu().numpy()
 
     def approximate(self, format: Format, x: Array, w: Array, shared: Array = None) -> Tensor:
-        groups = _Groups(self, format, self.floats(x), self.floats(w))
+        groups = _Groups(self, format, self.placed(x).contiguous(), self.placed(w))
         scale, offset = line = groups.choose(None if shared is None else Line(*shared.T))[1]
         weights: Tensor = scale[:, None] * self.round_to_codes(groups.book, groups.x, groups.w, line)[1]
         return weights if offset is None else weights + offset[:, None]
 
-    def floats(self, values: Array) -> Tensor:
-        """Contiguous float32 on the device."""
-        tensor = values if isinstance(values, Tensor) else self.upload(values)
-        return (tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor).float().contiguous()
-
-    def upload(self, values: npt.NDArray[np.generic]) -> Tensor:
-        return torch.tensor(values, device=self.device)
+    def placed(self, values: Array) -> Tensor:
+        return values if isinstance(values, Tensor) else torch.tensor(values, device=self.device)
 
     def blocks(self, format: Format, x: Tensor, w: Tensor, shared: Tensor | None) -> Tensor:
         """`encode`, with the result on the device."""
+        x = (x.view(torch.bfloat16) if x.dtype == torch.int16 else x).float().contiguous()
         if isinstance(format.code, Plain):
             return x.to(getattr(torch, format.code.dtype)).view(torch.uint8)
         groups = _Groups(self, format, x, w)
