@@ -28,16 +28,19 @@ class LLM:
     `**options` are the fields of `Sampling`. A prompt is text, or token ids that are used as they are.
     """
 
-    def __init__(self, name: str, engine: Engine, prompts: Prompts, backend: Backend) -> None:
+    def __init__(
+        self, name: str, engine: Engine, prompts: Prompts, backend: Backend, placement: str, close: Callable[[], None]
+    ) -> None:
         self.name = name
         self.tokenizer = prompts.tokenizer
         self.template = prompts.template
         self.backend = backend
+        self.placement = placement  # one line: the devices, their kernels, and what runs where
         self.context = prompts.context
         self.vocabulary_size = prompts.vocabulary_size
         self._prompts = prompts
         self._engine = engine
-        self._finalizer = weakref.finalize(self, engine.close)
+        self._finalizer = weakref.finalize(self, close)
 
     @overload
     def generate(self, prompt: str | list[int], **options: Any) -> Completion: ...

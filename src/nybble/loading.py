@@ -1,6 +1,8 @@
 """Loads a model. PyTorch takes seconds to import, so all that the file's header can decide is decided before that."""
 
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +11,11 @@ from typing import TYPE_CHECKING
 from nybble import backends, gguf, models
 from nybble.backends.base import free_host_memory
 from nybble.backends.records import CacheType, Precision
-from nybble.engine.options import check_integer
-from nybble.engine.sizing import Wishes, choose_sizes, pace_for
+from nybble.devices import launch
+from nybble.devices.cuts import cut
+from nybble.devices.options import Setup
+from nybble.engine.sizing import Sizes, Wishes, choose_sizes, pace_for
+from nybble.errors import Error
 from nybble.source import open_model
 from nybble.text import ChatTemplate, Tokenizer
 from nybble.text.prompts import Prompts
@@ -49,7 +54,7 @@ class Header:
 
     def check_memory(self, device: backends.Device, wishes: Wishes) -> None:
         """Refuses what will not fit on the CPU. Only PyTorch can tell what a GPU has free."""
-        if backends.is_surely_host(device):
+        if backends.is_surely_host(device) and not launch.spans_machines():
             free, (shapes, _) = free_host_memory(), models.survey(self.file, wishes.context)
             models.check_memory(self.file, self.nbytes, free, "cpu")
             choose_sizes(shapes, wishes, "cpu", free - self.nbytes)
@@ -71,41 +76,71 @@ def load(
     threads: int | None = None,
     chat_template: str | None = None,
     lora: str | os.PathLike[str] | None = None,
+    gpu_layers: int | None = None,
+    cpu_moe: bool | int | None = None,
+    tensor_parallel: int = 1,
+    on_loss: Callable[[Error], object] | None = None,
 ) -> "LLM":
     """Loads a GGUF file, "org/repo:TAG" from the Hugging Face Hub, or a safetensors folder or repo.
 
     `context` bounds one sequence, and `cache_tokens` all that run at once. By default the context is the model's own,
     or what fits in half of the free memory. `chunk` bounds the tokens in a step. `threads` is for the whole process.
     `lora` is a GGUF adapter, or a folder that peft saved.
+
+    `gpu_layers` keeps only that many layers on the GPU, and `cpu_moe` keeps the experts of all layers, or of that many,
+    on the CPU. Left out, they are chosen so that the model fits. `tensor_parallel` shares it among that many processes,
+    and another thread calls `on_loss` if one of them dies. Under torchrun only rank 0 returns; the others exit with it.
     """
-    wishes = Wishes(context, kv_type, cache_tokens, max_sequences, chunk)
-    check_integer("threads", threads, 1, 1024, optional=True)
+    wishes, adapter = (
+        Wishes(context, kv_type, cache_tokens, max_sequences, chunk),
+        None if lora is None else os.fspath(lora),
+    )
+    setup = Setup(device, context, precision, deterministic, threads, adapter, tensor_parallel, gpu_layers, cpu_moe)
     header = model if isinstance(model, Header) else Header(model)
     header.check_memory(device, wishes)
-    file, banned = header.file, header.banned
-    prompts = header.prompts(context, chat_template)
+    banned, prompts = header.banned, header.prompts(context, chat_template)
 
-    import torch
+    with ExitStack() as resources:
+        if tensor_parallel > 1:
+            weights = _shared(header, setup, resources, on_loss)
+        else:
+            from nybble.devices import offload
 
-    from nybble.engine.loop import Engine
-    from nybble.llm import LLM
+            weights = offload.load(header.file, setup, wishes)
 
-    if threads:
-        torch.set_num_threads(threads)
-    options = {"precision": precision, "deterministic": deterministic}
-    backend = backends.resolve(device, **{name: value for name, value in options.items() if value})
-    weights = models.load(file, backend, context) if lora is None else _adapted(file, backend, context, lora)
-    where = str(backend.device)
-    sizes, pace = choose_sizes(weights, wishes, where, backend.free_memory()), pace_for(where, chunk)
-    engine = Engine(weights, kv_type, sizes, pace, banned=banned, speculate=speculate, reuse_prefixes=reuse_prefixes)
-    return LLM(header.name, engine, replace(prompts, context=sizes.context), backend)
+        from nybble.engine.loop import Engine
+        from nybble.llm import LLM
+
+        pace = pace_for("cpu" if weights.waits_for_host else str(weights.backend.device), chunk)
+        sizes = _sizes(weights, replace(wishes, chunk=pace.chunk))
+        engine = Engine(
+            weights, kv_type, sizes, pace, banned=banned, speculate=speculate, reuse_prefixes=reuse_prefixes
+        )
+        resources.callback(engine.close)
+        prompts = replace(prompts, context=sizes.context)
+        return LLM(header.name, engine, prompts, weights.backend, weights.describe(), resources.pop_all().close)
 
 
-def _adapted(
-    file: gguf.File, backend: backends.Backend, context: int | None, lora: str | os.PathLike[str]
+def _shared(
+    header: Header, setup: Setup, resources: ExitStack, on_loss: Callable[[Error], object] | None
 ) -> models.Model:
-    from nybble.interop.adapters import read_adapter  # it brings the converter, which other loads do without
-    from nybble.models.adapted import adapt
+    cut(header.shapes, 0, setup.tensor_parallel)  # refuses too many ranks before any is started
+    seat = resources.enter_context(launch.seated(header.file.path, setup))
 
-    deltas = read_adapter(lora, file)  # first, so that a wrong adapter does not cost a load
-    return adapt(models.load(file, backend, context), file, deltas)
+    from nybble.devices import ranks
+
+    if seat.rank:
+        ranks.follow(header.file, setup, seat)
+        raise SystemExit(0)
+    return ranks.lead(header.file, setup, seat, resources, on_loss)
+
+
+def _sizes(model: models.Model, wishes: Wishes) -> Sizes:
+    """What every device has room for."""
+    choices = [choose_sizes(shapes, wishes, device, free) for shapes, device, free in model.holdings()]
+    return replace(
+        choices[0],
+        context=min(sizes.context for sizes in choices),
+        pages=tuple(map(min, zip(*(sizes.pages for sizes in choices), strict=True))),
+        slots=min((sizes.slots for sizes in choices if sizes.slots), default=0),
+    )

@@ -71,14 +71,14 @@ def test_each_rope_is_computed_once(tmp_path):
 def test_unwritten_memory_has_no_effect(tmp_path, architecture):
     model = load(tiny_model(tmp_path / "m.gguf", architecture))
 
-    def from_memory_of(value):
+    def from_memory_of(byte):
         state = model.allocate([2] * len(model.windows), 1, "f32")
         for tensors in (*(cache.tensors for cache in state.caches), *state.recurrent):
             for tensor in tensors:
-                tensor.fill_(value)
+                tensor.view(torch.uint8).fill_(byte)
         return run(model, TOKENS, 35, state=state)
 
-    assert torch.equal(from_memory_of(torch.nan), from_memory_of(0))
+    assert torch.equal(from_memory_of(255), from_memory_of(0))  # NaN, and zero
 
 
 def test_a_tied_output_is_the_embedding_and_is_kept_once(tmp_path):

@@ -14,7 +14,6 @@ import nybble
 from nybble import FormatError, InputError, UnsupportedError, backends, gguf, models
 from nybble.cli import app
 from nybble.interop.adapters import read_adapter
-from nybble.models.adapted import adapt
 from nybble.quantizer.convert import convert
 from tests.support.checkpoints import edit_config, expected_logits, random_model
 from tests.support.llama_cpp import llama_cpp_logits
@@ -40,10 +39,7 @@ def with_lora(model, target_modules="all-linear", **options):
 
 def nybbles_logits(base, lora, device="reference"):
     file = gguf.open(base)
-    return run(
-        adapt(models.load(file, backends.resolve(device, precision="f32"), 256), file, read_adapter(lora, file)),
-        TOKENS,
-    )
+    return run(models.load(file, backends.resolve(device, precision="f32"), 256, read_adapter(lora, file)), TOKENS)
 
 
 @pytest.fixture(

@@ -184,6 +184,10 @@ class Backend(ABC):
         """`function(*tensors)`, for the rare arithmetic in a step that is plain PyTorch."""
         return function(*tensors)
 
+    def delegate(self, host: Backend, step: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """`step(*tensors)` on the CPU: it is a step of `host`'s, and its inputs and result are copied across."""
+        return self.apply(lambda *given: step(*(tensor.cpu() for tensor in given)).to(self.device), *tensors)
+
     def pick(self, logits: Tensor, draws: Tensor, peaks: Tensor, tokens: Tensor, picking: Picking) -> None:
         """For use in `apply`: [R, V] and a float32 `Draw` a row -> each row's largest logit, and its int64 token.
 

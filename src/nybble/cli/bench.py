@@ -57,6 +57,10 @@ def bench(
     temperature: Annotated[float, Option("--temp", help="Above 0, times the default sampling too.")] = 0,
     kv_type: options.KvType = "f16",
     device: options.Device = "auto",
+    gpu_layers: options.GpuLayers = None,
+    cpu_moe: options.CpuMoe = False,
+    n_cpu_moe: options.SomeCpuMoe = None,
+    tensor_parallel: options.TensorParallel = None,
     precision: options.Precision = "fast",
     deterministic: options.Deterministic = False,
     threads: options.Threads = None,
@@ -70,12 +74,16 @@ def bench(
             tests += [Test("tg", count, depth, batch) for count in _numbers("-n", lengths, 0) if count]
     if not tests:
         raise InputError("there is nothing to time: -p and -n are both 0")
-    with nybble.load(
+    with options.loaded(
         model,
-        device,
-        max(test.context for test in tests),
-        kv_type,
-        precision,
+        gpu_layers,
+        cpu_moe,
+        n_cpu_moe,
+        tensor_parallel,
+        device=device,
+        context=max(test.context for test in tests),
+        kv_type=kv_type,
+        precision=precision,
         deterministic=deterministic,
         speculate=False,
         reuse_prefixes=False,
@@ -83,7 +91,7 @@ def bench(
         max_sequences=max(test.parallel for test in tests),
         threads=threads,
     ) as llm:
-        backend = llm.backend.describe()
+        backend = llm.placement
         print(f"{backend}; {kv_type} cache", file=sys.stderr)
         results = []
         for test in tests:

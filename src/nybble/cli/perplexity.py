@@ -3,9 +3,8 @@
 import json
 import math
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -29,6 +28,10 @@ def perplexity(
     ] = None,
     kv_type: options.KvType = "f16",
     device: options.Device = "auto",
+    gpu_layers: options.GpuLayers = None,
+    cpu_moe: options.CpuMoe = False,
+    n_cpu_moe: options.SomeCpuMoe = None,
+    tensor_parallel: options.TensorParallel = None,
     precision: options.Precision = "fast",
     exact_base: Annotated[bool, Option("--exact-base", help="Run the base in float32, its cache too.")] = False,
     threads: options.Threads = None,
@@ -46,17 +49,22 @@ def perplexity(
     from nybble.quantizer.observer import text_chunks
 
     pieces = text_chunks(header.tokenizer, text, context)[:chunks]
-    load = partial(
-        nybble.load, device=device, context=context, cache_tokens=context, reuse_prefixes=False, threads=threads
-    )
+    common: dict[str, Any] = {
+        "device": device,
+        "context": context,
+        "cache_tokens": context,
+        "reuse_prefixes": False,
+        "threads": threads,
+    }
     with ExitStack() as stack:
-        llm = stack.enter_context(load(header, kv_type=kv_type, precision=precision, lora=lora))
+        placement = gpu_layers, cpu_moe, n_cpu_moe, tensor_parallel
+        llm = stack.enter_context(
+            options.loaded(header, *placement, kv_type=kv_type, precision=precision, lora=lora, **common)
+        )
         reference = None
         if base_header:
-            load_base = (
-                partial(load, kv_type="f32", precision="f32") if exact_base else partial(load, precision=precision)
-            )
-            reference = stack.enter_context(load_base(base_header))
+            common |= {"kv_type": "f32", "precision": "f32"} if exact_base else {"precision": precision}
+            reference = stack.enter_context(nybble.load(base_header, **common))
         results = measure(llm, pieces, reference)
     if as_json:
         print(json.dumps(results))

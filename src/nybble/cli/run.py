@@ -41,6 +41,10 @@ def run(
     context: options.Context = None,
     kv_type: options.KvType = "f16",
     device: options.Device = "auto",
+    gpu_layers: options.GpuLayers = None,
+    cpu_moe: options.CpuMoe = False,
+    n_cpu_moe: options.SomeCpuMoe = None,
+    tensor_parallel: options.TensorParallel = None,
     precision: options.Precision = "fast",
     threads: options.Threads = None,
     lora: options.Lora = None,
@@ -77,8 +81,19 @@ def run(
         return prompts.encode(turn) if raw else prompts.conversation(messages)
 
     questions = map(ask, _turns()) if prompt is None else [ask(prompt)]  # a prompt is checked before the load
-    with nybble.load(
-        header, device, context, kv_type, precision, speculate=speculate, threads=threads, lora=lora
+    with options.loaded(
+        header,
+        gpu_layers,
+        cpu_moe,
+        n_cpu_moe,
+        tensor_parallel,
+        device=device,
+        context=context,
+        kv_type=kv_type,
+        precision=precision,
+        speculate=speculate,
+        threads=threads,
+        lora=lora,
     ) as llm:
         for asked in questions:
             reply = _reply(llm, asked, sampling, chatting=prompt is None)

@@ -2,11 +2,11 @@
 
 import sys
 from pathlib import Path
+from socket import socket
 from typing import Annotated
 
 from typer import Option
 
-import nybble
 from nybble.cli import options
 from nybble.errors import InputError, ResourceError
 from nybble.progress import printable
@@ -30,6 +30,10 @@ def serve(
     cache_tokens: Annotated[int | None, Option(min=1, help="Tokens in the KV cache, for all sequences.")] = None,
     kv_type: options.KvType = "f16",
     device: options.Device = "auto",
+    gpu_layers: options.GpuLayers = None,
+    cpu_moe: options.CpuMoe = False,
+    n_cpu_moe: options.SomeCpuMoe = None,
+    tensor_parallel: options.TensorParallel = None,
     precision: options.Precision = "fast",
     deterministic: options.Deterministic = False,
     threads: options.Threads = None,
@@ -44,6 +48,8 @@ def serve(
     header = options.open_model(
         model, device, context=context, kv_type=kv_type, cache_tokens=cache_tokens, max_sequences=parallel
     )
+    from nybble.devices.launch import is_follower
+
     try:
         from nybble import server
     except ModuleNotFoundError as error:
@@ -54,13 +60,18 @@ def serve(
     access = server.Access(api_key and api_key.strip(), origins, hosts)
     limits = server.Limits(max_body << 20, max_queue, shutdown_seconds)
     with (
-        server.listen(host, port) as listener,  # first, so that a busy port does not cost a load
-        nybble.load(
+        # First, so that a busy port does not cost a load.
+        socket() if is_follower() else server.listen(host, port) as listener,
+        options.loaded(
             header,
-            device,
-            context,
-            kv_type,
-            precision,
+            gpu_layers,
+            cpu_moe,
+            n_cpu_moe,
+            tensor_parallel,
+            device=device,
+            context=context,
+            kv_type=kv_type,
+            precision=precision,
             deterministic=deterministic,
             cache_tokens=cache_tokens,
             max_sequences=parallel,

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble import formats, gguf
+from nybble import formats, gguf, models
 from nybble.errors import FormatError, InputError, UnsupportedError, naming
 from nybble.gguf import File, TensorInfo
 from nybble.interop.places import Part, Places
 from nybble.models.adapted import LOOKED_UP, Delta
+from nybble.models.plan import excerpts
 from nybble.models.settings import Settings
 from nybble.nn.loading import dense
 from nybble.quantizer.convert.sources import read_json, read_tensors
@@ -40,6 +41,9 @@ def read_adapter(path: str | os.PathLike[str], base: File) -> dict[str, Delta]:
         deltas = _from_gguf(adapter, base) if adapter else _from_peft(path, Places(base))
         if not deltas:
             raise FormatError("it has no tensors for the language model")
+        matrices = {name for excerpt in excerpts(models.survey(base)[0]) for name in excerpt.names}
+        if strays := deltas.keys() - matrices - {"output.weight"}:
+            raise UnsupportedError(f"it changes {min(strays)!r}, which is not a matrix that the model uses")
         if broken := [name for name, delta in deltas.items() if not all(part.isfinite().all() for part in delta)]:
             raise FormatError(f"its factors for {broken[0]!r} hold NaN or infinite weights")
     return deltas

@@ -27,6 +27,7 @@ class Part(NamedTuple):
 class Places:
     def __init__(self, file: File, context: int | None = None) -> None:
         self.file = file
+        models.survey(file)
         decoder = models.outline(file, context)
         self.description = Description(file.metadata["general.architecture"], decoder)
         # The family is asked only for names and orders, which do not depend on these two.

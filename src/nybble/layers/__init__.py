@@ -2,7 +2,7 @@
 
 from nybble.layers.attention import DeltaNetLayer, Rope, SelfAttention
 from nybble.layers.feed_forward import FeedForward, Mixture
-from nybble.layers.layer import Layer, Parallel, PostNorm, State, Step
+from nybble.layers.layer import Layer, Parallel, PostNorm, Scaled, State, Step, within
 
 __all__ = [
     "DeltaNetLayer",
@@ -12,7 +12,9 @@ __all__ = [
     "Parallel",
     "PostNorm",
     "Rope",
+    "Scaled",
     "SelfAttention",
     "State",
     "Step",
+    "within",
 ]

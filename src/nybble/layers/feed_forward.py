@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from nybble.backends.records import Activation, Norm, Projection, Routing
 from nybble.layers.layer import Step
@@ -27,12 +27,17 @@ class FeedForward:
         return step.backend.linear(inner, [self.down], residual=residual, routing=routing)
 
 
+class Stack(Protocol):
+    def __call__(self, x: Tensor, step: Step, residual: None, routing: Routing) -> Tensor:
+        """[T, width] -> [T, k, width]: what each of the chosen experts gives."""
+
+
 @dataclass(frozen=True, eq=False)
 class Mixture:
     router_norm: Norm
     router: tuple[Projection, ...]  # a logit for each expert, then one for the shared expert's gate
     top: int
-    stack: FeedForward
+    stack: Stack
     shared: FeedForward | None = None  # every token visits it, weighted by the sigmoid of its gate
 
     def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from nybble.backends import Backend
 from nybble.backends.records import Batch, KVCache, Norm, RecurrentState
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Step:
     def batch(self) -> Batch:
         """For everything but the pages, which differ from window to window."""
         return next(iter(self.batches.values()))
+
+    def through(self, layers: Iterable[Layer], x: Tensor) -> Tensor:
+        for layer in layers:
+            x = layer(x, self, residual=x)
+        return x
 
     def shared(self, compute: Callable[[Step], Tensor]) -> Tensor:
         """`compute(self)`, run once however many layers ask."""
@@ -74,3 +81,26 @@ class Parallel:
 
     def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
         return self.second(x, step, self.first(x, step, residual))
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """Multiplies a layer's output, its residual included."""
+
+    layer: Layer
+    factor: float
+
+    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+        return step.backend.apply(lambda y: y * self.factor, self.layer(x, step, residual))
+
+
+def within(layers: Iterable[Layer], kind: type[Kind]) -> Iterator[Kind]:
+    """The layers of one kind, however they are joined."""
+    for layer in layers:
+        match layer:
+            case Parallel(first, second):
+                yield from within((first, second), kind)
+            case PostNorm(inner) | Scaled(inner):
+                yield from within((inner,), kind)
+            case _ if isinstance(layer, kind):
+                yield layer

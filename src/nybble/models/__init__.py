@@ -6,10 +6,11 @@ Only `reader` and `adapted` import PyTorch, so that a file which cannot run is r
 from nybble.architectures import ARCHITECTURES
 from nybble.layers import State
 from nybble.models.loader import check_memory, load, outline, survey, tensors_for, used_tensors
-from nybble.models.model import Model
+from nybble.models.model import Holding, Model
 
 __all__ = [
     "ARCHITECTURES",
+    "Holding",
     "Model",
     "State",
     "check_memory",

@@ -1,10 +1,8 @@
 """A model with a LoRA adapter. The packed weights stay as they are, and the adapter's products are added to theirs."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +11,8 @@ from nybble import formats
 from nybble.backends import Backend
 from nybble.backends.records import Activation, Matrix, Norm, Projection, Routing
 from nybble.backends.reference.linear import activate
-from nybble.errors import UnsupportedError
 from nybble.gguf import File
-from nybble.models.model import Model
+from nybble.models.plan import Excerpt
 from nybble.nn.loading import dense
 
 LOOKED_UP = ("token_embd.weight", "per_layer_token_embd.weight")
@@ -26,26 +23,6 @@ class Delta(NamedTuple):
 
     a: Tensor  # [rank, K]
     b: Tensor  # [N, rank]
-
-
-def adapt(model: Model, file: File, deltas: Mapping[str, Delta]) -> Model:
-    """`deltas` are by the names of the file's tensors, and fit them. `output.weight` may stand for a tied embedding."""
-    pieces: dict[tuple[str, ...], list[Matrix]] = defaultdict(list)
-    for matrix, names in model.sources.items():
-        pieces[names].append(matrix)
-    pieces.setdefault(("output.weight",), [model.output.matrix])
-    if strays := deltas.keys() - {name for names in pieces for name in names}:
-        raise UnsupportedError(f"the adapter changes {min(strays)!r}, which is not a matrix that the model uses")
-
-    adapted = _Adapted(model.backend)
-    for names, matrices in pieces.items():
-        if any(name in deltas for name in names):
-            a, b = _joined(file, names, deltas)
-            table = adapted.lookups if names[0] in LOOKED_UP else adapted.products
-            for matrix, rows in zip(matrices, b.chunk(len(matrices), -2), strict=True):
-                factors = (rows, a.mT) if names[0] in LOOKED_UP else (a, rows)
-                table[matrix] = tuple(_stored(model.backend, factor) for factor in factors)
-    return replace(model, backend=cast(Backend, adapted))
 
 
 def _joined(file: File, names: Sequence[str], deltas: Mapping[str, Delta]) -> Delta:
@@ -74,13 +51,27 @@ def _stored(backend: Backend, values: Tensor) -> Matrix:
     return backend.store(data, formats.named("F32"), tuple(values.shape))
 
 
-class _Adapted:
-    """Stands in for a back end. It calls only that one's operations, so a step can be recorded as ever."""
+class Adapted:
+    """Stands in for a back end. It calls only that one's operations, so a step can be recorded as ever.
 
-    def __init__(self, backend: Backend) -> None:
-        self.plain = backend
+    `deltas` are by the names of the file's tensors, and fit them. `output.weight` may stand for a tied embedding.
+    """
+
+    def __init__(self, backend: Backend, file: File, deltas: Mapping[str, Delta]) -> None:
+        self.plain, self._file, self._deltas = backend, file, deltas
         self.products: dict[Matrix, tuple[Matrix, ...]] = {}  # a and b
         self.lookups: dict[Matrix, tuple[Matrix, ...]] = {}  # b, and the transpose of a
+
+    def attach(self, matrix: Matrix, excerpt: Excerpt) -> None:
+        """Gives a matrix the same excerpt of its deltas, if it has any."""
+        is_tied = excerpt.names == ("token_embd.weight",) and "output.weight" not in self._file.tensors
+        for names in (excerpt.names, ("output.weight",)) if is_tied else (excerpt.names,):
+            if any(name in self._deltas for name in names):
+                a, b = _joined(self._file, names, self._deltas)
+                *experts, rows, columns = map(torch.from_numpy, excerpt.kept)
+                a, b = a[(*experts, ...)][..., columns], b[(*experts, ...)][..., rows, :]
+                table, factors = (self.lookups, (b, a.mT)) if names[0] in LOOKED_UP else (self.products, (a, b))
+                table[matrix] = tuple(_stored(self.plain, factor) for factor in factors)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.plain, name)

@@ -1,8 +1,10 @@
-"""How a file becomes a `Model`. Each architecture overrides what it does differently."""
+"""How a file becomes the plan of a `Model`. Each architecture overrides what it does differently."""
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import cast
 
+from nybble.backends import Backend
 from nybble.backends.records import Activation, Attention, Norm, Projection
 from nybble.errors import FormatError, UnsupportedError
 from nybble.layers import FeedForward, Layer, Mixture, Rope, SelfAttention
@@ -40,14 +42,13 @@ class Decoder:
 
     def build(self) -> Model:
         weights, shape = self.weights, (self.vocabulary, self.width)
-        # The largest tensors come first: each is held twice for a moment, and little else is resident yet.
         embedding = weights.matrix("token_embd.weight", *shape)
         output = weights.matrix("output.weight", *shape) if weights.has("output.weight") else embedding
         layers = tuple(layer for index in range(self.depth) for layer in self.block(index))
         if not self.caches:
             raise UnsupportedError("the model has no attention layer")
         return Model(
-            backend=weights.backend,
+            backend=cast(Backend, None),  # until the plan is read
             embedding=embedding,
             embedding_scale=self.embedding_scale(),
             layers=layers,
@@ -57,7 +58,7 @@ class Decoder:
             context_length=self.context_length,
             caches=tuple(self.caches),
             slots=tuple(self.slots),
-            sources=weights.sources,
+            sources={},
         )
 
     def block(self, index: int) -> Iterator[Layer]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from nybble.backends.records import Matrix, Norm, Projection
 from nybble.errors import FormatError
-from nybble.layers import Layer, Mixture, Parallel, PostNorm, SelfAttention, Step
+from nybble.layers import Layer, Mixture, Parallel, PostNorm, Scaled, SelfAttention, Step
 from nybble.models.gemma3 import Gemma3
 from nybble.models.model import CacheShape
 
@@ -138,14 +138,3 @@ def _gated(gate: Tensor, value: Tensor) -> Tensor:
     from torch.nn.functional import gelu
 
     return gelu(gate, approximate="tanh").mul_(value)
-
-
-@dataclass(frozen=True, eq=False)
-class Scaled:
-    """Multiplies a layer's output, its residual included."""
-
-    layer: Layer
-    factor: float
-
-    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
-        return step.backend.apply(lambda y: y * self.factor, self.layer(x, step, residual))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nybble.architectures import ARCHITECTURES, architecture_of
 from nybble.backends import Backend
@@ -11,36 +11,31 @@ from nybble.gguf import File, TensorInfo
 from nybble.models.decoder import Decoder
 from nybble.models.model import Model
 from nybble.models.settings import Settings
-from nybble.models.weights import Survey, Weights
+from nybble.models.weights import Weights
 from nybble.progress import progress
 
+if TYPE_CHECKING:
+    from nybble.models.adapted import Delta
 
-def load(file: File, backend: Backend, context: int | None = None) -> Model:
+
+def load(file: File, backend: Backend, context: int | None = None, deltas: Mapping[str, "Delta"] = {}) -> Model:
     """`context` is the most tokens that a sequence will have; some models change their RoPE or attention with it."""
-    import torch
+    from nybble.models.reader import Reader, room_for
 
-    from nybble.models.reader import Reader
-
-    needed, free = survey(file)[1], backend.free_memory()
-    check_memory(file, needed, free, backend.device)
-    try:
-        with progress(f"Loading {file.path.name}", needed) as advance:
-            vocabulary = _vocabulary_size(file.metadata, file.tensors)
-            return _decoder(file.metadata, Reader(backend, file, advance), vocabulary, context).build()
-    except (MemoryError, torch.OutOfMemoryError):  # reordered weights take a little more than the file's
-        raise _too_little(file, needed, free, backend.device) from None
+    needed = survey(file)[1]
+    with room_for(file, needed, backend), progress(f"Loading {file.path.name}", needed) as advance:
+        return Reader(file, backend, deltas, advance).model(outline(file, context).build())
 
 
 def outline(file: File, context: int | None = None) -> Decoder:
-    """A decoder whose layers have all that `load` would give them but their matrices."""
+    """For a file that has passed the survey: a decoder whose plan has the small tensors' true values."""
     from nybble.models.reader import Outline
 
-    survey(file)
     return _decoder(file.metadata, Outline(file), _vocabulary_size(file.metadata, file.tensors), context)
 
 
 def survey(file: File, context: int | None = None) -> tuple[Model, int]:
-    """From the header alone: a model that has every shape but cannot run, and the bytes of its weights."""
+    """From the header alone: a plan that has every shape but no true value, and the bytes of its weights."""
     with naming(file.path):
         model, tensors = _surveyed(file.metadata, file.tensors, context)
     return model, sum(tensor.nbytes for tensor in tensors)
@@ -48,7 +43,7 @@ def survey(file: File, context: int | None = None) -> tuple[Model, int]:
 
 def check_memory(file: File, needed: int, free: int, device: object) -> None:
     if needed > free:
-        raise _too_little(file, needed, free, device)
+        raise too_little(file, needed, free, device)
 
 
 def used_tensors(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> list[TensorInfo]:
@@ -58,7 +53,7 @@ def used_tensors(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo])
 
 def tensors_for(metadata: Mapping[str, Any], optional: Collection[str] = ()) -> list[TensorInfo]:
     """The tensors, as F32, that a file with this metadata needs, and those of `optional` that it has a use for."""
-    weights = Survey(optional, None)
+    weights = Weights(optional, None)
     _decoder(metadata, weights, metadata[f"{architecture_of(metadata)}.vocab_size"]).build()
     return list(weights.wanted.values())
 
@@ -67,7 +62,7 @@ def _surveyed(
     metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], context: int | None = None
 ) -> tuple[Model, list[TensorInfo]]:
     architecture_of(metadata)
-    weights = Survey(tensors, tensors)
+    weights = Weights(tensors, tensors)
     decoder = _decoder(metadata, weights, _vocabulary_size(metadata, tensors), context)
     model = decoder.build()
     decoder.settings.refuse_unread()
@@ -75,7 +70,7 @@ def _surveyed(
     return model, list(weights.wanted.values())
 
 
-def _too_little(file: File, needed: int, free: int, device: object) -> ResourceError:
+def too_little(file: File, needed: int, free: int, device: object) -> ResourceError:
     return ResourceError(
         f"too little memory on {device}: the weights of {file.path.name} take {needed / 1e6:,.0f} MB, "
         f"and {free / 1e6:,.0f} MB are free"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
 
 from nybble import formats
 from nybble.backends import Backend
@@ -17,11 +17,21 @@ from nybble.layers import Layer, State, Step
 if TYPE_CHECKING:
     from torch import Tensor
 
+Kind = TypeVar("Kind", bound="Model")
+
 
 class CacheShape(NamedTuple):
     window: int | None
     heads: int
     head_size: int
+
+
+class Holding(NamedTuple):
+    """One device's share of the state, and the memory that it has for that."""
+
+    shapes: Model
+    device: str
+    free: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,10 +51,9 @@ class Model:
     def hidden(self, tokens: Tensor, batches: Sequence[Batch], state: State) -> Tensor:
         """int32 [T] -> [T, width]. `batches` has one for each of `windows`, and they differ only in their pages."""
         x = self.backend.embedding(tokens, self.embedding, self.embedding_scale)
-        step = Step(self.backend, tokens, x, dict(zip(self.windows, batches, strict=True)), state)
-        for layer in self.layers:
-            x = layer(x, step, residual=x)
-        return x
+        return Step(self.backend, tokens, x, dict(zip(self.windows, batches, strict=True)), state).through(
+            self.layers, x
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> [rows, vocabulary]"""
@@ -90,13 +99,34 @@ class Model:
         """That many pages of each of `windows`. No memory is touched."""
         import torch
 
-        pools, device = dict(zip(self.windows, pages, strict=True)), self.backend.device
-        return State(
-            tuple(
-                self.backend.allocate_cache(pools[window], heads, size, kv_type) for window, heads, size in self.caches
-            ),
-            tuple(
-                RecurrentState(*(torch.empty(slots, *shape, dtype=torch.float32, device=device) for shape in layer))
-                for layer in self.slots
-            ),
-        )
+        pools, caches, recurrent = dict(zip(self.windows, pages, strict=True)), [], []
+        for index, (window, heads, size) in enumerate(self.caches):
+            caches.append(self._keeper_of_cache(index).allocate_cache(pools[window], heads, size, kv_type))
+        for index, layer in enumerate(self.slots):
+            device = self._keeper_of_slots(index).device
+            parts = (torch.empty(slots, *shape, dtype=torch.float32, device=device) for shape in layer)
+            recurrent.append(RecurrentState(*parts))
+        return State(tuple(caches), tuple(recurrent))
+
+    # A model on several devices overrides these.
+
+    @property
+    def waits_for_host(self) -> bool:
+        """Whether each step has work for the CPU, so that the device cannot run ahead."""
+        return False
+
+    def describe(self) -> str:
+        return self.backend.describe()
+
+    def holdings(self) -> list[Holding]:
+        return [Holding(self, str(self.backend.device), self.backend.free_memory())]
+
+    def _keeper_of_cache(self, index: int) -> Backend:
+        return self.backend
+
+    def _keeper_of_slots(self, index: int) -> Backend:
+        return self.backend
+
+    def extended(self, kind: type[Kind], **more: Any) -> Kind:
+        """As a subclass, whose own fields are `more`."""
+        return kind(**{field.name: getattr(self, field.name) for field in fields(Model)}, **more)

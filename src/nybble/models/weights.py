@@ -1,9 +1,8 @@
-"""Where an architecture gets its tensors. It is built twice: over a survey that reads nothing, then over the file."""
+"""Where an architecture gets its tensors. It gets stand-ins for the matrices, and so builds a plan."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, cast
 
@@ -11,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import formats
-from nybble.backends import Backend
 from nybble.backends.records import Matrix, Projection
 from nybble.errors import FormatError, UnsupportedError
 from nybble.gguf import TensorInfo
+from nybble.models.plan import Excerpt
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,28 +22,33 @@ Shape = tuple[int, ...]
 Values = NDArray[np.floating]
 
 
-class Weights(ABC):
-    """Tensors by name and expected shape. A projection is named without its `.weight`, `.bias` or `.scale`."""
+class Weights:
+    """Tensors by name and expected shape. A projection is named without its `.weight`, `.bias` or `.scale`.
 
-    def __init__(self, backend: Backend, names: Collection[str]) -> None:
-        self.backend, self.names = backend, names
-        self.sources: dict[Matrix, tuple[str, ...]] = {}
+    It notes and checks what is asked for, and reads nothing. With no `tensors` to check against, it only notes.
+    """
+
+    def __init__(self, names: Collection[str], tensors: Mapping[str, TensorInfo] | None) -> None:
+        self.names, self.tensors = names, tensors
+        self.wanted: dict[str, TensorInfo] = {}
         self.skipped: set[str] = set()
 
-    @abstractmethod
     def values(self, name: str, *shape: int) -> Values:
         """A small tensor, on the host."""
+        self.info(name, shape)
+        return np.broadcast_to(np.float32(1), shape)
 
-    @abstractmethod
     def constant(self, values: Values) -> Tensor:
-        """In float32, on the device."""
+        """As a layer holds it."""
+        return cast("Tensor", values)  # an architecture only scales it, and takes its length
 
-    @abstractmethod
     def matrices(self, parts: Mapping[str, Shape], pieces: int = 1) -> list[Matrix]:
         """The rows of these tensors, which have one format, joined and then cut into equal pieces."""
-
-    @abstractmethod
-    def info(self, name: str, shape: Shape) -> TensorInfo: ...
+        first, *_ = (self.info(name, shape) for name, shape in parts.items())
+        *experts, _, columns = _as_matrix(parts[first.name])
+        rows = np.arange(sum(_as_matrix(shape)[-2] for shape in parts.values())).reshape(pieces, -1)
+        kept = [(*map(np.arange, experts), piece, np.arange(columns)) for piece in rows]
+        return [Excerpt(first.format, tuple(map(len, axes)), (), tuple(parts), axes) for axes in kept]
 
     def has(self, name: str) -> bool:
         return name in self.names
@@ -99,26 +103,6 @@ class Weights(ABC):
         self.skip(f"{name}.input_scale")  # for hardware that rounds the activations to 4 bits too
         return self.optional(f"{name}.scale", *(shape[:-2] or (1,)))
 
-
-class Survey(Weights):
-    """Notes and checks what is asked for, and hands out stand-ins. With no tensors to check against, it only notes."""
-
-    def __init__(self, names: Collection[str], tensors: Mapping[str, TensorInfo] | None) -> None:
-        super().__init__(cast(Backend, None), names)  # the model is never run
-        self.tensors = tensors
-        self.wanted: dict[str, TensorInfo] = {}
-
-    def values(self, name: str, *shape: int) -> Values:
-        self.info(name, shape)
-        return np.broadcast_to(np.float32(1), shape)
-
-    def constant(self, values: Values) -> Tensor:
-        return cast("Tensor", values)  # an architecture only scales it, and takes its length
-
-    def matrices(self, parts: Mapping[str, Shape], pieces: int = 1) -> list[Matrix]:
-        tensors = [self.info(name, shape) for name, shape in parts.items()]
-        return [Matrix(tensors[0].format, piece_shape(list(parts.values()), pieces), ())] * pieces
-
     def info(self, name: str, shape: Shape) -> TensorInfo:
         tensor = TensorInfo.of(name, "F32", shape) if self.tensors is None else self.tensors.get(name)
         if tensor is None:
@@ -137,10 +121,8 @@ class Survey(Weights):
             raise UnsupportedError(f"tensor {unused[0]!r}{others} would be left unused by this architecture")
 
 
-def piece_shape(shapes: Sequence[Shape], pieces: int) -> Shape:
-    """A vector counts as one row."""
-    rows = sum(shape[-2] if len(shape) > 1 else 1 for shape in shapes)
-    return (*shapes[0][:-2], rows // pieces, shapes[0][-1])
+def _as_matrix(shape: Shape) -> Shape:
+    return shape if len(shape) > 1 else (1, *shape)
 
 
 def _squeezed(shape: Shape) -> Shape:

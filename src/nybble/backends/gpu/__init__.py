@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy.typing as npt
@@ -164,6 +164,9 @@ class GpuBackend(Backend):
 
     def recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._recorder.record(step) if self.device.type == "cuda" and not self.portable else step
+
+    def delegate(self, host: Backend, step: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        return steps.delegate(partial(super().delegate, host, step, *tensors), host, step, tensors)
 
     def upload(self, values: npt.NDArray[Any], into: Tensor) -> None:
         (super().upload if self.device.type == "cpu" else steps.upload)(values, into)
