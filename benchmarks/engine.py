@@ -2,6 +2,8 @@
 
 import statistics
 import time
+from collections.abc import Sequence
+from itertools import pairwise
 
 import typer
 
@@ -28,13 +30,19 @@ PROMPTS = {
 }
 
 
-def timed_reply(llm: nybble.LLM, question: str, tokens: int) -> tuple[float, list[int]]:
-    """Tokens/s from the first token on, and the tokens."""
+def timed_reply(llm: nybble.LLM, question: str, tokens: int) -> tuple[list[float], list[int]]:
+    """The seconds from each token to the next, and the tokens."""
     times = []
     prompt = llm.template.encode([{"role": "user", "content": question}])
     sampling = nybble.Sampling(max_tokens=tokens, temperature=0)
     result = llm.submit(prompt, sampling, lambda _: times.append(time.perf_counter())).result()
-    return (len(times) - 1) / (times[-1] - times[0]), result.tokens
+    return [after - before for before, after in pairwise(times)], result.tokens
+
+
+def reply_speed(replies: Sequence[tuple[list[float], list[int]]]) -> float:
+    """Every round runs the same steps, so each token counts with its median time, which drops the machine's hiccups."""
+    gaps = [statistics.median(rounds) for rounds in zip(*(gaps for gaps, _ in replies), strict=False)]
+    return len(gaps) / sum(gaps)
 
 
 def batch_speed(llm: nybble.LLM, count: int, tokens: int) -> float:
@@ -45,27 +53,23 @@ def batch_speed(llm: nybble.LLM, count: int, tokens: int) -> float:
     return count * tokens / (time.perf_counter() - started)
 
 
-def main(model: str, device: str = "auto", tokens: int = 160, rounds: int = 3, only: str = "") -> None:
+def main(model: str, device: str = "auto", tokens: int = 160, rounds: int = 5, only: str = "") -> None:
     """Time speculation and a batch of 16 against plain generation, taking turns. `only` picks rows by name."""
     plain, guessing = (nybble.load(model, device, 1024, speculate=speculate) for speculate in (False, True))
     print(plain.backend.describe())
     print("\n| test | plain, tokens/s | with it | ratio | same tokens |\n|---|--:|--:|--:|---|")
 
-    def report(name: str, pairs: list[tuple[float, float]], same: str = "") -> None:
-        before, after = map(statistics.median, zip(*pairs, strict=True))
-        print(f"| {name} | {before:,.1f} | {after:,.1f} | {after / before:.2f} | {same} |", flush=True)
+    def report(name: str, before: float, after: float, same: str = "") -> None:
+        print(f"| {name} | {before:,.1f} | {after:,.1f} | {after / before:.3f} | {same} |", flush=True)
 
     for name, question in PROMPTS.items():
         if only in name:
-            for llm in (plain, guessing):
-                timed_reply(llm, question, 32)
-            runs = [[timed_reply(llm, question, tokens) for llm in (plain, guessing)] for _ in range(rounds)]
+            runs = [[timed_reply(llm, question, tokens) for llm in (plain, guessing)] for _ in range(1 + rounds)][1:]
             same = all(first[1] == second[1] for first, second in runs)
-            report(name, [(first[0], second[0]) for first, second in runs], "yes" if same else "no")
+            report(name, *map(reply_speed, zip(*runs, strict=True)), "yes" if same else "no")
     if only in "batch of 16":
-        for count in (1, 16):
-            batch_speed(plain, count, 4)
-        report("batch of 16", [(batch_speed(plain, 1, 64), batch_speed(plain, 16, 64)) for _ in range(rounds)])
+        runs = [[batch_speed(plain, count, 64) for count in (1, 16)] for _ in range(1 + rounds)][1:]
+        report("batch of 16", *map(statistics.median, zip(*runs, strict=True)))
 
 
 if __name__ == "__main__":

@@ -135,22 +135,29 @@ def test_a_draft_continues_the_repeated_passage_and_grows_with_the_match():
     tokens = [*range(100), 200, 10, 11]
     drafter = Drafter(tokens)
     assert drafter.propose() == ()
-    tokens.append(12)
-    assert drafter.propose() == (13, 14, 15)
-    tokens += range(13, 40)
+    tokens += [12, 13]
+    assert drafter.propose() == (14,)
+    tokens.append(14)
+    assert drafter.propose() == (15, 16, 17)
+    tokens += range(15, 40)
     assert drafter.propose() == tuple(range(40, 55))
     tokens.append(201)
     assert drafter.propose() == ()
 
 
+@pytest.mark.parametrize("edit", [[201, 31], [201, 202, 203, 30], [33]], ids=["replaced", "inserted", "deleted"])
+def test_a_copy_is_drafted_again_one_token_after_an_edit(edit):
+    assert Drafter([*range(100), 200, *range(10, 30), *edit]).propose() == tuple(range(edit[-1] + 1, edit[-1] + 8))
+
+
 def test_a_loop_is_drafted_past_the_end():
-    assert Drafter([1, 2] * 6).propose() == (1, 2, 1, 2, 1, 2, 1)
+    assert Drafter([1, 2] * 8).propose() == (1, 2, 1, 2, 1, 2, 1)
 
 
 def test_failed_drafts_make_it_wait_for_a_longer_match():
     drafter = Drafter([*range(100), *range(5)])
     assert drafter.propose()
-    drafter.report(0)
+    drafter.report(3, 0)
     assert not drafter.propose()
-    drafter.report(7)
+    drafter.report(7, 7)
     assert drafter.propose()

@@ -169,9 +169,13 @@ class Engine:
             if chunk.rows:
                 task.unread += 1
                 if not picker:
-                    downloads[task] = self._backend.download(logits[row : row + chunk.rows])
+                    downloads[task] = self._download(logits[row : row + chunk.rows])
             row += chunk.rows
         return _Flight(chunks, picks, downloads)
+
+    def _download(self, logits: Tensor) -> Callable[[], Tensor]:
+        """Without a queue they are on the host already, and are used before the next step overwrites them."""
+        return self._backend.download(logits) if self._queued else lambda: logits
 
     def _blame_largest(self, chunks: list[Chunk], error: Error) -> None:
         """A step that fails, for want of memory say, ends one request. The others start again from what is sound."""
@@ -221,7 +225,7 @@ class Engine:
                 break
         if chunk.draft:
             self._scheduler.settle_draft(chunk, right)
-            request.drafter.report(right)
+            request.drafter.report(len(chunk.draft), right)
             self._drafted += len(chunk.draft)
             self._accepted += right
 

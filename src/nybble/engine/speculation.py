@@ -1,8 +1,12 @@
 """Guesses a sequence's next tokens from its own past."""
 
 _GRAM = 3
+# The shortest match for each length of draft. With the last real token, each length fills a bucket of the runner's.
+_LENGTHS = {24: 15, 10: 7, 5: 3, 4: 1}
 _MOST_MATCH = 24  # that backing off may ask for
-_LENGTHS = (15, 7, 3)  # with the last real token, each fills a bucket of the runner's
+_COPYING = 12  # a match this long is taken to be a copy, and its end to be an edit
+_REJOINED = 16  # the match that a copy is credited with when it goes on after an edit
+_EDIT = 6  # most tokens that an edit removes or adds
 
 
 class Drafter:
@@ -17,28 +21,34 @@ class Drafter:
         self._seen = _GRAM - 1
         self._source = 0  # the position that predicts the next token
         self._match = 0  # how many tokens before the source equal the last ones
-        self._needed = _GRAM
+        self._needed = min(_LENGTHS)
+        self._left = range(0)  # what followed in a passage whose copy has just broken off
+        self._left_at = 0
 
     def propose(self) -> tuple[int, ...]:
-        self._catch_up()
+        for end in range(self._seen + 1, len(self._tokens) + 1):
+            self._follow(end)
         if self._match < self._needed:
             return ()
-        length = next(length for length in _LENGTHS if length <= self._match)
+        length = next(length for match, length in _LENGTHS.items() if match <= self._match)
         passage = self._tokens[self._source : self._source + length]
         return tuple((passage * length)[:length])  # a passage that reaches the end is a loop
 
-    def report(self, accepted: int) -> None:
+    def report(self, drafted: int, accepted: int) -> None:
         """Backs off after a draft that did not pay, and recovers after one that did."""
-        self._needed = min(self._needed + 3, _MOST_MATCH) if accepted < 2 else max(self._needed - 2, _GRAM)
+        paid = accepted >= min(drafted, 2)
+        self._needed = max(self._needed - 2, min(_LENGTHS)) if paid else min(self._needed + 3, _MOST_MATCH)
 
-    def _catch_up(self) -> None:
-        tokens = self._tokens
-        for end in range(self._seen + 1, len(tokens) + 1):
-            gram = tuple(tokens[end - _GRAM : end])
-            if self._match and tokens[self._source] == gram[-1]:
-                self._source += 1
-                self._match += 1
-            else:
-                self._source = self._after.get(gram, 0)
-                self._match = _GRAM if self._source else 0
-            self._after[gram] = self._seen = end
+    def _follow(self, end: int) -> None:
+        """Takes in the token before `end`."""
+        tokens, gram = self._tokens, tuple(self._tokens[end - _GRAM : end])
+        if self._match and tokens[self._source] == gram[-1]:
+            self._source, self._match = self._source + 1, self._match + 1
+        else:
+            if self._match >= _COPYING:
+                self._left, self._left_at = range(self._source, min(self._source + _EDIT, end - 1)), end
+            self._source = self._after.get(gram, 0)
+            self._match = _GRAM if self._source else 0
+        if end - self._left_at <= _EDIT and (rejoined := [at for at in self._left if tokens[at] == gram[-1]]):
+            self._source, self._match, self._left = rejoined[0] + 1, _REJOINED, range(0)
+        self._after[gram] = self._seen = end

@@ -54,7 +54,8 @@ def allocate_buffer(model: Model, largest: Shape) -> Tensor:
 
 
 class Step:
-    def __init__(self, resident: Resident, shape: Shape) -> None:
+    def __init__(self, resident: Resident, shape: Shape, recorded_at: int = 0) -> None:
+        """`recorded_at` is the use that records the step, counted from 1."""
         model, buffer = resident.model, resident.buffer
         self._backend, self._shape = model.backend, shape
         fields, words = _layout(shape, len(model.windows))
@@ -68,7 +69,7 @@ class Step:
         inputs = {name: self._device[span] for name, span in fields.items()}
         # Not a method: with no cycle, a step and its recording are freed at once, and never during another recording.
         self._run: Callable[[], Tensor] = partial(_forward, resident, shape, inputs)
-        self._uses = 0
+        self._uses, self._recorded_at = 0, recorded_at
 
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw], last_rows: Mapping[Job, int]) -> Tensor:
         """Returns the logits. `last_rows` says where each unread token lies among the last step's picks."""
@@ -77,7 +78,7 @@ class Step:
             self._draws[: len(draws)] = draws
         self._backend.upload(self._host, self._device)
         self._uses += 1
-        if self._uses == 2:  # a shape that comes only once is not worth recording
+        if self._uses == self._recorded_at:
             self._run = self._backend.recorded(self._run)
         return self._run()
 
