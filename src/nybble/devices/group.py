@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import reduce
@@ -49,7 +50,8 @@ class Group:
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         try:
             self._store = seat.meet()
-            self._gloo = self._connect()
+            with ThreadPoolExecutor(1, initializer=_never_preempt) as parent:
+                self._gloo = parent.submit(self._connect).result()
         except RuntimeError as error:
             raise ResourceError(f"rank {self.rank} cannot reach the others: {_reason(error)}") from error
         self._nccl: Any = None
@@ -177,6 +179,12 @@ class Group:
         leavers = {rank: text[1:] for rank, note in enumerate(notes) if (text := _text(note))}
         failures = (Lost(rank, words) for rank, words in leavers.items() if words)
         return next(failures, Closed("the model is closed") if leavers else None)
+
+
+def _never_preempt() -> None:
+    """For this thread and those that it starts. Gloo's spins on a lock, for milliseconds if it preempts the holder."""
+    with suppress(AttributeError, OSError):  # only Linux has this policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _reason(error: Exception) -> str:
