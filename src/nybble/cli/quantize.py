@@ -49,7 +49,7 @@ def quantize(
         import torch
 
         torch.set_num_threads(threads)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # as for Ctrl-C, the partial file goes
+    _unwind_on_signals()
     report = quantize_model(
         model,
         output,
@@ -66,6 +66,13 @@ def quantize(
     _note(report.fallbacks, "got a larger type, because their rows are not whole blocks of the one meant for them")
     _note(report.unmeasured, "had no entry in the importance matrix, and got even importance")
     print(size_table(report.tensors))
+
+
+def _unwind_on_signals() -> None:
+    """So that `kill` or a closed terminal removes the partial file, as Ctrl-C does."""
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 def _note(names: list[str], what: str) -> None:

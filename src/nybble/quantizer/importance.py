@@ -35,7 +35,7 @@ class ImportanceMatrix:
     def read(cls, path: str | os.PathLike[str]) -> Self:
         path = Path(path)
         if not path.is_file():
-            raise InputError(f"{path}: no such file")
+            raise InputError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
         with path.open("rb") as stream:
             # The older form has no magic, but starts with a small count.
             is_legacy = 0 < int.from_bytes(stream.read(4), "little") <= MAX_RECORDS

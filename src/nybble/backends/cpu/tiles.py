@@ -82,7 +82,12 @@ class _Tile(Encoder):
         return self.isa.from_half(self.isa.to_half(values))
 
     def take(self, entries: tuple[float, ...], indices: Value) -> Value:
-        return self.isa.gather(table(np.array(entries, np.float32), F32).pointer, maths.rounded(indices)).view(F32)
+        source, places = table(np.array(entries, np.float32), F32), local(self.each.width, dtype=I32)
+        out, places[self.each] = local(self.each.width), maths.rounded(indices)
+        for lane in loop(self.each.width):
+            out[lane] = source[places[lane]]
+        values: Value = out[self.each]
+        return values
 
     def over_blocks(self, values: Value, combine: Callable[[Value, Value], Value]) -> Value:
         return concat([maths.fold(values, combine, WIDE)] * self.groups)
