@@ -246,5 +246,7 @@ def _edges(book: Codebook) -> Candidates:
     else:
         gaps = (np.linspace(-1.45, 0.95, 7) + 0.7 * clipping).tolist()
         ends = [(codes[-1], codes[-2]), (codes[0], codes[1])][: 1 + _is_lopsided(book)]
+        if codes == [*range(-8, 8)]:  # here the shorter end would gain only 0.5%
+            del ends[0]
         edges = [edge for end, inner in ends for gap in gaps if (edge := end + (end - inner) * gap) * end > 0]
     return tuple((edge,) for edge in edges)
