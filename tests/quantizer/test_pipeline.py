@@ -208,6 +208,21 @@ def test_threads_change_nothing_and_the_cpu_needs_no_pytorch(command, threads):
     assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_follows_the_largest_tensor_and_not_the_model_or_the_threads():
+    def peak_bytes(rows):
+        tensors = [gguf.TensorInfo.of(f"blk.{index}.ffn_up.weight", "F16", (rows, 1024)) for index in range(16)]
+        gguf.write("deep.gguf", {}, tensors, (np.ones(tensor.shape, np.float16) for tensor in tensors))
+        script = (
+            "import nybble; nybble.quantize_model('deep.gguf', 'out.gguf', 'Q8_0', device='cpu', threads=32)\n"
+            "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
+        )
+        return 1024 * int(subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout)
+
+    peak_bytes(2)  # compiles
+    assert peak_bytes(4096) - peak_bytes(2) < 3 * 4096 * 1024 * 4
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_the_old_output_and_nothing_else(command, folder, monkeypatch, number):
     Path("out.gguf").write_text("old")

@@ -1,7 +1,7 @@
 """A model's tensors in their new types, a few rows at a time. Reading, encoding and the caller's writing overlap."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -20,7 +20,7 @@ from nybble.quantizer.source import check_stored, floats
 Bytes = NDArray[np.uint8]
 Job = Callable[[], Bytes]
 
-_MOST_AHEAD = 1 << 28  # weights that are read and not yet written
+_MOST_AHEAD = 1 << 28  # weights that are read and not yet written; nor are there more than the largest tensor has
 
 
 def encoded(
@@ -30,9 +30,10 @@ def encoded(
     finished: dict[str, Bytes],
     search: Search,
     threads: int,
-) -> Generator[Bytes, None, None]:
+) -> Iterator[Bytes]:
     """The bytes of `tensors`, in order. Those in `finished` are taken out of it."""
-    ahead = min(2 * threads, max(1, _MOST_AHEAD // search.weights_at_once))
+    weights_ahead = min(_MOST_AHEAD, max(tensor.numel for tensor in tensors))
+    ahead = min(2 * threads, max(1, weights_ahead // search.weights_at_once))
     pending: deque[tuple[str, Future[Bytes]]] = deque()
 
     def oldest() -> Bytes:
