@@ -45,7 +45,7 @@ class Group:
     swaps a pulse with every other rank. When that fails it calls `on_loss`, and then makes all waiting calls raise.
     """
 
-    def __init__(self, seat: Seat, on_loss: Callable[[Error], object] | None = None) -> None:
+    def __init__(self, seat: Seat) -> None:
         self.rank, self.size, self._is_local = seat.rank, seat.ranks, seat.local_ranks == seat.ranks
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         try:
@@ -55,7 +55,8 @@ class Group:
         except RuntimeError as error:
             raise ResourceError(f"rank {self.rank} cannot reach the others: {_reason(error)}") from error
         self._nccl: Any = None
-        self._on_loss, self._last_words, self._is_leaving = on_loss, "", threading.Event()
+        self.on_loss: Callable[[Error], object] | None = None
+        self._last_words, self._is_leaving = "", threading.Event()
         self._end: Error | None = None
         self._watcher = threading.Thread(target=self._watch, name="nybble ranks", daemon=True)
         self._watcher.start()
@@ -119,18 +120,21 @@ class Group:
         return self._gloo.recv([theirs], peer, tag), self._gloo.send([own], peer, tag)
 
     def _wait(self, start: Callable[[], Iterable[Any]]) -> None:
-        if self._end is None:
-            try:
-                for work in start():
-                    work.wait(_FOR_EVER)
-                return
-            except RuntimeError as error:
-                self._watcher.join(2 * SILENCE.seconds)  # it finds out who is to blame
-                self.close(f"failed: {_reason(error)}")
-        assert self._end is not None
-        raise self._end.with_traceback(None)
+        self.check()
+        try:
+            for work in start():
+                work.wait(_FOR_EVER)
+        except RuntimeError as error:
+            self._watcher.join(2 * SILENCE.seconds)  # it finds out who is to blame
+            self.close(f"failed: {_reason(error)}")
+            self.check()
 
     # Ending
+
+    def check(self) -> None:
+        """Raises if the group has ended."""
+        if self._end:
+            raise self._end.with_traceback(None) from None
 
     def close(self, last_words: str = "") -> None:
         """Ends the group for all. With last words, as a failure."""
@@ -155,8 +159,8 @@ class Group:
         self._end = end
         if isinstance(end, Lost):
             time.sleep(4 * _PULSE_SECONDS)  # for the others to see who went first
-            if self._on_loss:
-                self._on_loss(end)
+            if self.on_loss:
+                self.on_loss(end)
         for peer in self.peers:
             with suppress(RuntimeError):  # a time-out is Gloo's one way to fail all that is waiting
                 self._gloo.recv([torch.empty(1, device="cpu")], peer, _NEVER).wait(timedelta(milliseconds=1))

@@ -73,7 +73,12 @@ def _load(file: gguf.File, setup: Setup, seat: Seat, group: Group) -> tuple[Mode
 
     bar = nullcontext(lambda amount: None) if seat.rank else progress(f"Loading {file.path.name}", needed)
     with room_for(file, needed, backend), bar as advance:
-        model = Reader(file, backend, deltas, advance).model(plan)
+
+        def proceed(amount: float) -> None:
+            group.check()
+            advance(amount)
+
+        model = Reader(file, backend, deltas, proceed).model(plan)
     group.exchange()
     if all(report.device.startswith("cuda") and len(it) == 1 for report, it in zip(reports, sharers, strict=True)):
         group.use_nccl(backend.device)
@@ -115,9 +120,10 @@ def lead(
     """The other ranks end when `resources` closes."""
     resources.callback(torch.set_num_threads, torch.get_num_threads())
     _share_threads(setup, seat)
-    group = resources.enter_context(closing(Group(seat, on_loss)))
+    group = resources.enter_context(closing(Group(seat)))
     with group.together():
         model, holdings = _load(file, setup, seat, group)
+    group.on_loss = on_loss
     return model.extended(Leader, group=group, everyone=holdings)
 
 
@@ -171,7 +177,8 @@ def _announce(group: Group, order: Tensor, *places: Tensor) -> Tensor:
 def follow(file: gguf.File | str, setup: Setup, seat: Seat) -> None:
     """Returns when the leader closes the model."""
     _share_threads(setup, seat)
-    group = Group(seat, leave_soon)
+    group = Group(seat)
+    group.on_loss = leave_soon
     with suppress(Closed), group.together(), torch.inference_mode():
         model, _ = _load(gguf.open(file) if isinstance(file, str) else file, setup, seat, group)
         if model.backend.device.index is not None:
