@@ -11,7 +11,7 @@ from nybble import QTensor, formats, ops
 from nybble.backends import expanded
 from nybble.backends.reference.linear import activate
 from nybble.ops import registered
-from tests.support.kernels import BOUNDS, error, randn, random_bytes
+from tests.support.kernels import BOUNDS, error, gpu, randn, random_bytes
 
 IDS = torch.tensor([[0, 3], [3, 3], [-1, 1], [4, 0], [1, 0]])  # expert 2 is idle, and two ids are out of range
 
@@ -72,6 +72,30 @@ def test_experts_and_glu(device, shape, activation, small_chunks):
     ]
     for packed, dense in pairs:
         assert error(*gradients(packed, x), *gradients(dense, x)) < BOUNDS["f32"]
+
+
+@pytest.mark.parametrize("shape", [(300, 96), (2, 150, 96)])
+def test_many_tokens_on_a_gpu_take_a_prepared_expansion_that_goes_with_the_weight(shape):
+    w = weights("Q8_0", 20, 96, device=(backend := gpu()))
+    x, bias, dense = randn(*shape).to(w.device, backend.target.narrow), randn(20).to(w.device), w.dequantize()
+    for _ in range(2):
+        assert error(ops.linear(x, w, bias), F.linear(x.float(), dense, bias)) < BOUNDS["bf16"]
+    actual = gradients(lambda x, bias: ops.linear(x, w, bias).mul_(2), x, bias)  # noqa: F821 (deleted later)
+    expected = gradients(lambda x, bias: F.linear(x, dense, bias) * 2, x.float(), bias)
+    assert max(map(error, actual, expected)) < BOUNDS["bf16"]
+    prepared = registered.backend_for(w.signature, "fast")._expansions
+    assert w.matrix in prepared
+    stream = weakref.ref(w.matrix.streams[0])
+    del w
+    gc.collect()
+    assert stream() is None
+
+
+def test_results_can_be_changed_in_place(device):
+    w, stack = weights("Q8_0", 20, 96, device=device), weights("Q8_0", 4, 20, 96, device=device)
+    x = randn(5, 96).to(device)
+    for product in (lambda x: ops.linear(x[None], w), lambda x: ops.experts(x, stack, IDS.to(device))):
+        assert torch.equal(*gradients(lambda x: product(x).relu_(), x), *gradients(lambda x: product(x).relu(), x))  # noqa: B023
 
 
 def test_second_derivatives(device):

@@ -112,6 +112,10 @@ class Backend(ABC):
         projection = Projection(matrix, None if bias is None else bias.float().contiguous())
         return self.linear(x.float().contiguous(), [projection]).to(x.dtype)
 
+    def expansion(self, matrix: Matrix, tokens: int, dtype: torch.dtype) -> Callable[[], Tensor] | None:
+        """A quick `dequantize`, if `product` would expand all of this matrix at once for so many tokens."""
+        return None
+
     @abstractmethod
     def rms_norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
         """[T, K] -> [T, K]: norm(x) + residual."""

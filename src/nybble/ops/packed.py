@@ -27,12 +27,15 @@ _ACTIVATIONS, _PRECISIONS = get_args(Activation), get_args(Precision)
 def linear(x: Tensor, w: QTensor, bias: Tensor | None = None, *, precision: Precision = "fast") -> Tensor:
     """x w^T + bias: [..., K] and [N, K] -> [..., N], in x's dtype."""
     check_weights("w", w, rank=2)
-    rows, _ = _inputs(x, w, None, precision)
+    x = _checked(x, w, precision)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, w.device)
         if bias.shape != w.shape[:1]:
             raise InputError(f"bias has shape {tuple(bias.shape)}, but w has {w.shape[0]} rows")
-    run = _linear_for(rows, bias)
+    if expand := _expansion(x, w, bias, precision):
+        y: Tensor = registered.ExpandedLinear.apply(x, expand)  # type: ignore[no-untyped-call]
+        return y if bias is None else y.add_(bias)
+    run, rows = _linear_for(x, bias), _rows(x)
     if run is registered.linear and rows.is_cpu and rows.shape[0] == 1:
         y = replay.matvec(rows, w, bias, precision)
     else:
@@ -86,15 +89,31 @@ def _linear_for(*tensors: Tensor | None) -> Callable[..., Tensor]:
     return registered.EagerLinear.apply if needs_gradient(*tensors) else registered.linear
 
 
-def _inputs(x: Tensor, w: QTensor, ids: Tensor | None, precision: Precision) -> tuple[Tensor, Tensor | None]:
+def _expansion(x: Tensor, w: QTensor, bias: Tensor | None, precision: Precision) -> Callable[[], Tensor] | None:
+    if is_traced(x, bias):
+        return None
+    backend = registered.backend_for(w.signature, precision)
+    return backend.expansion(w.matrix, x.numel() // (w.shape[1] or 1), x.dtype)
+
+
+def _checked(x: Tensor, w: QTensor, precision: Precision) -> Tensor:
+    """In autocast's type, if that is on."""
     check_tensor("x", x, FLOATS, w.device)
     check_choice("precision", precision, _PRECISIONS)
-    if x.shape[-1:] != w.shape[-1:]:
+    if not x.ndim or x.shape[-1] != w.shape[-1]:
         raise InputError(f"x has shape {tuple(x.shape)}, but the weights have {w.shape[-1]} columns")
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    kind = w.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x[None] if x.ndim == 1 else x.flatten(0, -2)
+
+
+def _inputs(x: Tensor, w: QTensor, ids: Tensor | None, precision: Precision) -> tuple[Tensor, Tensor | None]:
+    x = _checked(x, w, precision)
     if ids is None:
-        return x[None] if x.ndim == 1 else x.flatten(0, -2), None
+        return _rows(x), None
     indices = _indices(ids, w)
     if ids.ndim != 2 or x.ndim not in (2, 3) or x.shape[:-1] != ids.shape[: x.ndim - 1]:
         raise InputError(f"ids has shape {tuple(ids.shape)} and x {tuple(x.shape)}, not [T, k] and [T, (k,) K]")

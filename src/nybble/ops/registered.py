@@ -4,6 +4,7 @@ An operator takes only tensors and plain values, so a weight comes as its stream
 x is [T, K], or with ids [T, k] it may be [T, k, K] and there is no bias.
 """
 
+from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 from typing import Any, cast
@@ -23,7 +24,7 @@ from nybble.tensor import SIGNATURES
 def linear(
     x: Tensor, w: list[Tensor], signature: str, bias: Tensor | None, ids: Tensor | None, precision: str
 ) -> Tensor:
-    backend, matrix = _backend(signature, precision), _matrix(w, signature)
+    backend, matrix = backend_for(signature, precision), _matrix(w, signature)
     if ids is None:
         return backend.product(x, matrix, bias)
     return backend.linear(_floats(x), [Projection(matrix)], routing=_routing(ids)).to(x.dtype)
@@ -31,7 +32,7 @@ def linear(
 
 def linear_transposed(y: Tensor, w: list[Tensor], signature: str, ids: Tensor | None, precision: str) -> Tensor:
     """[T, N] -> [T, K], or with ids [T, k, N] -> [T, k, K]: y times the weights, not their transpose."""
-    backend, matrix = _backend(signature, precision), _matrix(w, signature)
+    backend, matrix = backend_for(signature, precision), _matrix(w, signature)
     if ids is None:
         return multiply_transposed(backend, y, matrix)
     chosen, visits = ids.flatten().sort(stable=True)
@@ -54,7 +55,7 @@ def glu(
     precision: str,
 ) -> Tensor:
     gates, ups = Projection(_matrix(gate, gate_signature)), Projection(_matrix(up, up_signature))
-    backend = _backend(gate_signature, precision)
+    backend = backend_for(gate_signature, precision)
     return backend.glu(_floats(x), gates, ups, cast(Activation, activation), routing=_routing(ids)).to(x.dtype)
 
 
@@ -63,7 +64,7 @@ def embedding(ids: Tensor, w: list[Tensor], signature: str) -> Tensor:
 
 
 @cache
-def _backend(signature: str, precision: str) -> Backend:
+def backend_for(signature: str, precision: str) -> Backend:
     return backends.resolve(SIGNATURES[signature].backend, precision=precision)
 
 
@@ -155,9 +156,22 @@ class EagerLinear(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         y = linear(*inputs)
         _remember_linear(ctx, inputs, y)
-        return y
+        return y.detach()  # autograd would not let a view be changed in place
 
     @staticmethod
     def backward(ctx: Any, y: Tensor) -> tuple[Any, ...]:
         x, _, *others = _linear_backward(ctx, y)
         return x, None, *others
+
+
+class ExpandedLinear(torch.autograd.Function):
+    """The leanest form, for a `Backend.expansion`. The host, and not the GPU, sets the pace of a training step."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, expand: Callable[[], Tensor]) -> Tensor:
+        ctx.expand = expand
+        return torch.nn.functional.linear(x, expand())
+
+    @staticmethod
+    def backward(ctx: Any, y: Tensor) -> tuple[Tensor, None]:
+        return y @ ctx.expand(), None

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from math import prod
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import numpy.typing as npt
 import torch
@@ -94,11 +96,18 @@ class GpuBackend(Backend):
         return self._multiply(x, (gate, up), activation, norm, None, routing)
 
     def product(self, x: Tensor, matrix: r.Matrix, bias: Tensor | None = None) -> Tensor:
-        tokens = x.shape[0]
-        if x.dtype != self.target.narrow or self.choose_regime(tokens, tokens, None) != "library":
+        if not self._expands(len(x), x.dtype):
             return super().product(x, matrix, bias)
-        y = expanded.multiply(self, x, matrix, x.new_empty(tokens, matrix.rows))  # with no pass through float32
+        y = expanded.multiply(self, x, matrix, x.new_empty(len(x), matrix.rows))  # with no pass through float32
         return y if bias is None else y.add_(bias)
+
+    def expansion(self, matrix: r.Matrix, tokens: int, dtype: torch.dtype) -> Callable[[], Tensor] | None:
+        if not self._expands(tokens, dtype):
+            return None
+        found = self._expansions.get(matrix)
+        if not found and prod(matrix.shape) * dtype.itemsize <= expanded.GPU_BYTES:
+            found = self._expansions[matrix] = weights.expansion(self.target, matrix, dtype)
+        return found
 
     def rms_norm(self, x: Tensor, norm: r.Norm, *, residual: Tensor | None = None) -> Tensor:
         return normalize(self.target, x, norm, residual=residual)
@@ -222,6 +231,13 @@ class GpuBackend(Backend):
     @cached_property
     def _recorder(self) -> steps.Recorder:
         return steps.Recorder(self.device)
+
+    @cached_property
+    def _expansions(self) -> WeakKeyDictionary[r.Matrix, Callable[[], Tensor]]:
+        return WeakKeyDictionary()
+
+    def _expands(self, tokens: int, dtype: torch.dtype) -> bool:
+        return dtype == self.target.narrow and self.choose_regime(tokens, tokens, None) == "library"
 
     @property
     def _narrows(self) -> bool:

@@ -1,7 +1,8 @@
 """What the tile rules know of a device, and the one place where kernels are launched on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ class Target:
     warp: int = 32
     narrow: torch.dtype = torch.bfloat16  # what activations are narrowed to for the matrix units
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, resident: int = 0, **options: Any) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, resident: int = 0, **options: Any) -> Any:
         """Every kernel takes `PTX`, and calls `vendor.await_inputs` before it touches what the last one wrote.
 
         Registers are capped so that `resident` threads fit on a processor.
@@ -29,9 +30,22 @@ class Target:
             options["launch_pdl"] = True
         if self.ptx and resident:
             options["maxnreg"] = min(REGISTERS // resident, 255)
-        if all(grid):
-            with torch.accelerator.device_index(self.device.index):
-                kernel[grid](*args, PTX=self.ptx, enable_fp_fusion=True, **options)
+        if not all(grid):
+            return None
+        with torch.accelerator.device_index(self.device.index):
+            return kernel[grid](*args, PTX=self.ptx, enable_fp_fusion=True, **options)
+
+    def prepare(self, kernel: Any, grid: tuple[int, ...], *args: Any) -> Callable[..., None]:
+        """Launches, and returns a launch that skips Triton's look-up. It may be given other tensors, aligned alike."""
+        if not (compiled := self.launch(kernel, grid, *args)):  # in the interpreter, or with nothing to do
+            return partial(self.launch, kernel, grid)
+        run, index, ptx = compiled[(*grid, 1, 1)], self.device.index, self.ptx
+
+        def launch(*args: Any) -> None:
+            with torch.accelerator.device_index(index):
+                run(*args, ptx)
+
+        return launch
 
 
 @cache

@@ -1,5 +1,6 @@
 """Weights on the device: the reorder into streams, and the kernel that expands rows of them."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from math import prod
 from typing import Any
@@ -139,10 +140,26 @@ def expand(
     target: Target, matrix: Matrix, out: Tensor, *, first_row: int = 0, ids: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
     """Fills out [count, K] with the rows `ids`, or with those from `first_row` on, counted through all experts."""
+    target.launch(_expand, *_expand_arguments(matrix, out, first_row, ids, scale))
+    return out
+
+
+def expansion(target: Target, matrix: Matrix, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """Each call gives all of a matrix [N, K] in a new tensor, for much less of the host's time than `expand` takes."""
+    empty = partial(torch.empty, matrix.shape, dtype=dtype, device=target.device)
+    grid, w, _, out, *sizes = _expand_arguments(matrix, empty(), 0, None, 1.0)
+    launch = target.prepare(_expand, grid, w, None, out, *sizes)
+
+    def expanded() -> Tensor:
+        launch(w, None, out := empty(), *sizes)
+        return out
+
+    return expanded
+
+
+def _expand_arguments(matrix: Matrix, out: Tensor, first_row: int, ids: Tensor | None, scale: float) -> tuple[Any, ...]:
+    """The grid comes first."""
     rows, lanes = (8, 32) if ids is None else (1, 128)
     grid = (ceil_div(len(out), rows) * ceil_div(units_of(matrix), lanes),)
     w = as_argument(matrix.format, matrix.streams)
-    target.launch(
-        _expand, grid, w, ids, out, first_row, len(out), prod(matrix.shape[:-1]), matrix.columns, scale, rows, lanes
-    )
-    return out
+    return grid, w, ids, out, first_row, len(out), prod(matrix.shape[:-1]), matrix.columns, scale, rows, lanes
