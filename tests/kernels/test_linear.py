@@ -63,7 +63,7 @@ def test_fused_projections_of_mixed_formats(backend, tokens):
     ("gate", "up", "activation"), [("Q4_K", "Q4_K", "silu"), ("IQ4_XS", "Q5_0", "gelu"), ("MXFP4", "F32", "clamped")]
 )
 def test_glu(backend, gate, up, activation, tokens):
-    gate, up = projection(gate, 45, 256), projection(up, 45, 256, seed=1)
+    gate, up = projection(gate, 93, 256), projection(up, 93, 256, seed=1)
     loud = Norm(norm(256).weight * 10, 1e-5)  # reaches the clamp
     assert_matches_reference(backend, "glu", randn(tokens, 256), gate, up, activation, norm=loud)
 
