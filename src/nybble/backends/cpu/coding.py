@@ -1,11 +1,12 @@
 """Activations in the form that a product reads.
 
-Each unit of 32 is a record. In the float coding that is the 32 numbers. Otherwise it is 32 int8 codes, their float32
-scale, and the sums that stand in for the weights' zero point (`starts`) and offsets (`sums`). Records are kept
-[chunks, tokens, units of a chunk], so a product that works through one chunk of K reads memory in order.
+Each unit of 32 is a record. In the float coding that is the 32 numbers. Otherwise it is their codes, the steps between
+codes, and the sums that stand in for the weights' zero point (`starts`) and offsets (`sums`); all are relative to one
+scale for the token. Records are kept [chunks, tokens, units of a chunk], so a product that works through one chunk of
+K reads memory in order.
 """
 
-from functools import reduce
+from collections.abc import Callable
 from operator import add
 from typing import Literal, NamedTuple
 
@@ -14,42 +15,57 @@ from torch import Tensor
 
 from nybble.backends.cpu import maths
 from nybble.backends.cpu.isa import Isa
-from nybble.backends.cpu.language import Array, Lanes, Pointer, Record, loop, when
+from nybble.backends.cpu.language import WIDE, Array, Lanes, Pointer, Record, Variable, loop, strips, when
 from nybble.backends.cpu.launch import Fixed, Launch
 from nybble.backends.cpu.panels import QUADS, groups_in, has_offsets
 from nybble.backends.cpu.runtime import empty
-from nybble.backends.cpu.values import F32, I8, I16, I32, Value, concat, maximum, vector, where
+from nybble.backends.cpu.values import F32, I8, I16, I32, Value, concat, constant, maximum, vector, where
 from nybble.backends.records import Norm, Precision
 from nybble.formats.layout import UNIT, Layout
 
-SCALE_AT, STARTS_AT = UNIT, UNIT + 4
-_LARGEST, _INT16 = 127, 2**15 - 1
-_TYPICAL = 47  # a little over the mean magnitude of the codes of normally distributed numbers
+_INT8, _INT16 = 2**7 - 1, 2**15 - 1
+_RANGE = 500_000  # a token's largest magnitude, over its scale: a unit of these times weights of 128 fits int32
+_ROOM = 64  # for each quad of a run, in a lane's limit. With less, codes would be coarser than ggml's
 
 
 class Coding(NamedTuple):
-    """How weights and activations meet. The integer methods all give the same sums, those of `code - centre`.
+    """How weights and activations meet. The integer methods sum the products with `code - centre`.
 
     signed    the weights have the centre taken off
     unsigned  each int32 sum starts at -centre times the sum of its activations
-    pairs     as unsigned, in two int16 lanes. They may wrap on the way, but a run of quads ends in range
+    pairs     as unsigned, but a run of quads is first summed in two int16 lanes. The instruction that widens the lanes
+              also multiplies them, so each has an integer step of its own, large enough to keep its sum in range
+    words     float weights and activations both become int16, each under a scale for the unit
     """
 
-    method: Literal["float", "signed", "unsigned", "pairs"] = "float"
+    method: Literal["float", "signed", "unsigned", "pairs", "words"] = "float"
     groups: int = 1  # scales in a unit of weights
     run: int = QUADS
     centre: int = 0
     offsets: bool = False  # whether the weights have a part that is not a multiple of `code - centre`
-    block: int = 0  # the units of a two-level scale, if its integer part multiplies the pairs
-    limits: tuple[int, int] = (0, 0)  # if not 0: on the magnitudes of a lane's codes in a run, and on a pair's sum
+    limit: int = 0  # if not 0: on the sum of a lane's codes of either sign
+
+    @property
+    def cells(self) -> int:
+        """Of four bytes, for a unit's numbers."""
+        return {"float": UNIT, "words": UNIT // 2}.get(self.method, QUADS)
 
     @property
     def has_starts(self) -> bool:
         return self.method != "signed" and self.centre > 0
 
     @property
+    def steps_at(self) -> int:
+        """Two int16 for each run of pairs, or else one float32."""
+        return 4 * self.cells
+
+    @property
+    def starts_at(self) -> int:
+        return self.steps_at + 4 * (QUADS // self.run if self.method == "pairs" else 1)
+
+    @property
     def sums_at(self) -> int:
-        return STARTS_AT + 4 * (QUADS // self.run) * self.has_starts
+        return self.starts_at + 4 * self.groups * self.has_starts
 
     @property
     def record_bytes(self) -> int:
@@ -58,75 +74,134 @@ class Coding(NamedTuple):
     @property
     def chunk(self) -> int:
         """Units of a panel that, decoded, take half of a first-level cache at most."""
-        return 8 if self.method == "float" else 16
+        return 16 if self.cells == QUADS else 8
+
+
+class Encoded(NamedTuple):
+    records: Tensor  # uint8 [chunks, tokens, bytes]
+    scales: Tensor | None  # [tokens]
 
 
 def coding_for(isa: Isa, layout: Layout, precision: Precision) -> Coding:
     if precision != "fast" or layout.kind == "float":
-        return Coding()
-    groups = groups_in(layout)
-    centre = (layout.largest + 1) // 2 if has_offsets(layout) and layout.largest > 15 else int(layout.zero)
+        return Coding("words" if precision == "fast" and isa.has_words else "float")
+    groups, centre = groups_in(layout), int(layout.zero)
     offsets = has_offsets(layout) or centre != layout.zero
     coding = Coding("unsigned" if isa.unsigned_weights else "signed", groups, QUADS // groups, centre, offsets)
     if not isa.has_pairs:
         return coding
-
-    # What int16 can hold. ggml gives 256 activations one scale where the weights have such blocks, so there a scale
-    # for every 32 may grow a little to keep the sums in range, and still be the finer.
-    lane_sum, pair_sum = _INT16 // max(centre, layout.largest - centre), _INT16 // layout.largest
-    two_level = layout.block_units == 8 and layout.s.count > 0
-    longest = lane_sum // (2 * (_TYPICAL if two_level else _LARGEST))
-    if pair_sum < 2 * _LARGEST and not two_level:
-        return coding
-    run = min(coding.run, 1 << longest.bit_length() - 1)
-    limits = (lane_sum * (lane_sum < 2 * run * _LARGEST), pair_sum * (pair_sum < 2 * _LARGEST))
-    return coding._replace(method="pairs", run=run, block=layout.block_units * two_level, limits=limits)
+    limit = _INT16 // layout.largest
+    run = min(coding.run, 1 << (limit // _ROOM).bit_length() - 1)
+    return coding._replace(method="pairs", run=run, limit=limit * (limit < 2 * run * _INT8))
 
 
-def encode(isa: Isa, x: Tensor, norm: Norm | None, coding: Coding) -> tuple[Tensor, Launch]:
-    """[T, k, K] -> the records of T * k tokens, and the launch that fills them."""
+def encode(isa: Isa, x: Tensor, norm: Norm | None, coding: Coding) -> tuple[Encoded, Launch]:
+    """[T, k, K] -> T * k tokens, and the launch that fills them."""
     tokens, chunks = x.shape[0] * x.shape[1], -(-x.shape[2] // (UNIT * coding.chunk))
     records = empty(chunks, tokens, coding.chunk * coding.record_bytes, dtype=torch.uint8)
-    return records, Launch(isa, _encode, tokens, x, norm, records, Fixed(coding))
+    encoded = Encoded(records, None if coding.method == "float" else empty(tokens))
+    return encoded, Launch(isa, _encode, tokens, x, norm, encoded, Fixed(coding))
 
 
-def _encode(isa: Isa, token: Value, x: Array, norm: Record, records: Array, coding: Coding) -> None:
+def _encode(isa: Isa, token: Value, x: Array, norm: Record, encoded: Record, coding: Coding) -> None:
     row, columns = x[token // x.shape[1], token % x.shape[1]], x.shape[2]
-    factor = None if norm is None else maths.inverse_rms(row, norm.eps)
+    factor = constant(1, F32) if norm is None else maths.inverse_rms(row, norm.eps)
 
-    def write(unit: Value, part: Lanes) -> None:
-        values = row[part] if norm is None else row[part] * factor * norm.weight[part]
-        record = records[unit // coding.chunk, token].pointer + unit % coding.chunk * coding.record_bytes
-        if coding.method == "float":
-            record.store(values)
-        else:
-            _quantize(values, record, coding)
+    def weighted(part: Lanes) -> Value:
+        values: Value = row[part] if norm is None else row[part] * norm.weight[part]
+        return values
 
+    if encoded.scales is not None:
+        # Compared as integers, NaN is the largest magnitude. So it reaches the scale, and from there every output.
+        bits = Variable(constant(0, I32, WIDE))
+        for part in strips(columns):
+            bits.value = maximum(bits.value, maths.magnitude(weighted(part)).view(I32))
+        largest = maths.fold(bits.value, maximum)[0].view(F32)
+        encoded.scales[token] = largest / _RANGE * factor
+        factor = where(largest > 1e-32, _RANGE / largest, 0)
+
+    def in_record(unit: Value, mask: Value | None = None) -> tuple[Value, Pointer]:
+        record = encoded.records[unit // coding.chunk, token].pointer + unit % coding.chunk * coding.record_bytes
+        return weighted(Lanes(unit * UNIT, UNIT, mask)) * factor, record
+
+    # Each stage is a loop of its own, since a processor overlaps the turns of a short loop and not of a long one.
     whole = columns // UNIT
-    for unit in loop(whole):
-        write(unit, Lanes(unit * UNIT, UNIT))
+    for stage in _stages(coding):
+        for unit in loop(whole):
+            stage(*in_record(unit), coding)
+        if coding.cells > QUADS:  # only float weights have part of a unit
+            with when(columns % UNIT > 0):
+                stage(*in_record(whole, vector(range(UNIT), I32) < columns % UNIT), coding)
+
+
+def _stages(coding: Coding) -> list[Callable[[Value, Pointer, Coding], None]]:
     if coding.method == "float":
-        with when(columns % UNIT > 0):
-            write(whole, Lanes(whole * UNIT, UNIT, vector(range(UNIT), I32) < columns % UNIT))
+        return [lambda values, record, _: record.store(values)]
+    if coding.method != "pairs":
+        return [_choose_step, _round, _add_up]
+    return [_choose_lane_steps, _round_lanes, *[_fit_lane_steps] * (coding.run == 2), _add_up]
 
 
-def _quantize(values: Value, record: Pointer, coding: Coding) -> None:
-    # Compared as integers, NaN is the largest magnitude. So it reaches the scale, and from there every output.
-    bounds, (lane_limit, pair_limit) = [values], coding.limits  # each code may round up by a half
-    if lane_limit:
-        quads = concat([maths.fold(run, add, 4) for run in maths.magnitude(values).split(4 * coding.run)])
-        bounds.append((quads[::2] + quads[1::2]) * (_LARGEST / (lane_limit - coding.run - 1)))
-    if pair_limit:
-        bounds.append((values[::2] + values[1::2]) * (_LARGEST / (pair_limit - 2)))
-    largest = reduce(maximum, (maths.fold(maths.magnitude(bound).view(I32), maximum) for bound in bounds))[0].view(F32)
-    scale, codes = largest / _LARGEST, maths.rounded(values * where(largest > 1e-36, _LARGEST / largest, 0))
-    record.store(codes.to(I8))
-    record.store(scale, at=SCALE_AT)
-    if coding.has_starts:
-        for index, run in enumerate(codes.split(4 * coding.run)):
-            quad = maths.fold(run, add, 4)
-            start = (quad[::2] + quad[1::2]).to(I16) if coding.method == "pairs" else maths.total(quad)
-            record.store(start * -coding.centre, at=STARTS_AT + 4 * index)
-    if coding.offsets:
-        for index, group in enumerate(codes.split(UNIT // coding.groups)):
-            record.store(maths.total(group).to(F32) * scale, at=coding.sums_at + 4 * index)
+def _choose_step(values: Value, record: Pointer, coding: Coding) -> None:
+    magnitudes = maths.magnitude(values)
+    largest = maximum(maths.fold(magnitudes, maximum)[0], 1e-25)
+    if coding.method == "words":  # the codes' magnitudes add up to 2^16 at most, so that the products fit int32
+        step = maximum(largest * (1 / _INT16), maths.total(magnitudes) * (1 / (2**16 - UNIT)))
+    else:
+        step = largest * (1 / _INT8)
+    record.store(step, at=coding.steps_at)
+
+
+def _round(values: Value, record: Pointer, coding: Coding) -> None:
+    codes = maths.rounded(values * (1 / record.load(F32, at=coding.steps_at)))
+    record.store(codes.to(I16 if coding.method == "words" else I8))
+
+
+def _choose_lane_steps(values: Value, record: Pointer, coding: Coding) -> None:
+    magnitudes = maths.magnitude(values)
+    least = _by_lane(magnitudes, coding, maximum) * (1 / _INT8)
+    if coding.limit:  # each code may round up by a half
+        twice_one_sign = _by_lane(magnitudes, coding) + maths.magnitude(_by_lane(values, coding))
+        least = maximum(least, twice_one_sign * (0.5 / (coding.limit - coding.run + 0.99)))
+    record.store(maths.rounded(least + 0.501).to(I16), at=coding.steps_at)
+
+
+def _round_lanes(values: Value, record: Pointer, coding: Coding) -> None:
+    record.store(maths.rounded(values * _by_column(1 / _lane_steps(record, coding), coding)).to(I8))
+
+
+def _fit_lane_steps(values: Value, record: Pointer, coding: Coding) -> None:
+    """The step that fits four codes best takes a quarter off their squared error."""
+    codes = _codes(record)
+    steps = _by_lane(values * codes, coding) / maximum(_by_lane(codes * codes, coding), 1)
+    record.store(maths.rounded(steps).to(I16), at=coding.steps_at)
+
+
+def _add_up(values: Value, record: Pointer, coding: Coding) -> None:
+    counted, step = _codes(record), record.load(F32, at=coding.steps_at)
+    if coding.method == "pairs":
+        counted, step = counted * _by_column(_lane_steps(record, coding), coding), constant(1, F32)
+    for index, group in enumerate(counted.split(UNIT // coding.groups)):
+        total = maths.total(group)  # whole numbers, which stay under 2^24 and so are exact
+        if coding.has_starts:
+            record.store(total.to(I32) * -coding.centre, at=coding.starts_at + 4 * index)
+        if coding.offsets:
+            record.store(total * step, at=coding.sums_at + 4 * index)
+
+
+def _codes(record: Pointer) -> Value:
+    return record.load(I8, UNIT).to(I32).to(F32)
+
+
+def _lane_steps(record: Pointer, coding: Coding) -> Value:
+    return record.load(I16, 2 * QUADS // coding.run, at=coding.steps_at).to(I32).to(F32)
+
+
+def _by_lane(columns: Value, coding: Coding, combine: Callable[[Value, Value], Value] = add) -> Value:
+    """A run's first lane takes the first two columns of each quad, and its second the others."""
+    quads = concat([maths.fold(run, combine, 4) for run in columns.split(4 * coding.run)])
+    return combine(quads[::2], quads[1::2])
+
+
+def _by_column(lanes: Value, coding: Coding) -> Value:
+    return lanes[[2 * (column // (4 * coding.run)) + column // 2 % 2 for column in range(UNIT)]]

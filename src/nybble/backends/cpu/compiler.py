@@ -13,7 +13,7 @@ import llvmlite
 from llvmlite import binding, ir
 
 from nybble.backends.cpu.isa import HOST, Isa
-from nybble.backends.cpu.language import VOID, Pointer
+from nybble.backends.cpu.language import LINE, VOID, Pointer
 from nybble.backends.cpu.values import BUILDER, I64, Value
 from nybble.cache_folder import cache_dir
 
@@ -44,6 +44,7 @@ def optimized(name: str, routine: Routine, isa: Isa, *constants: Hashable) -> An
     module.triple, module.data_layout = target(isa).triple, str(target(isa).target_data)
     function = ir.Function(module, ir.FunctionType(VOID, [I64] * len(parameters)), name)
     function.attributes.add("nounwind")
+    function.attributes.alignstack = LINE  # or half of the spilled vectors would cross cache lines
     builder = ir.IRBuilder(function.append_basic_block())
     token = BUILDER.set(builder)
     try:

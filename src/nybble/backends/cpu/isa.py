@@ -8,19 +8,17 @@ from typing import ClassVar
 
 from llvmlite import binding
 
-from nybble.backends.cpu.language import VOID, Pointer
+from nybble.backends.cpu.language import VOID
 from nybble.backends.cpu.values import (
     F16,
     F32,
     I8,
     I16,
     I32,
-    Int,
     Value,
     concat,
     constant,
     external,
-    lift,
     minimum,
     opaque,
     size_of,
@@ -42,6 +40,7 @@ class Isa:
     tile: ClassVar[int] = 2  # how many vectors of 16 sums the registers hold, beside their operands
     unsigned_weights: ClassVar[bool] = False  # what `dot4` takes
     has_pairs: ClassVar[bool] = False  # whether to prefer `dot2` and `add_pairs`, which it then has
+    has_words: ClassVar[bool] = False  # whether `dot_pair` is quicker than float32
 
     def runs_here(self) -> bool:
         return self.machine in ("", HOST) and _host_features().issuperset(self.features)
@@ -66,9 +65,6 @@ class Isa:
             is_set = nibbles & bit > 0
             choices = [where(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
         return choices[0]
-
-    def gather(self, table: Pointer, indices: Value) -> Value:
-        return concat([table.load(I32, 1, at=4 * indices[lane]) for lane in range(indices.lanes)])
 
     def from_half(self, bits: Value) -> Value:
         """int16 -> float32"""
@@ -113,36 +109,24 @@ class _Extended(Isa):
 
 
 class Avx2(_Extended):
-    name, machine, register_bytes, tile, has_pairs = "avx2", "x86_64", 32, 6, True
+    name, machine, register_bytes, tile, has_pairs, has_words = "avx2", "x86_64", 32, 6, True, True
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c", "bmi", "bmi2")
 
     def dot2(self, weights: Value, x: Value) -> Value:
         """To int16 lanes, the saturating sums of the products of two unsigned with two signed bytes."""
         return self._by_register(partial(external, "llvm.x86.avx2.pmadd.ub.sw", typed(I16, 16)), weights, x)
 
-    def add_pairs(self, x: Value, factors: Int = 1) -> Value:
+    def add_pairs(self, x: Value, factors: Value) -> Value:
         """To int32 lanes, the sums of the products of two int16."""
-        factors = lift(factors, I16, x.lanes)
         return self._by_register(partial(external, "llvm.x86.avx2.pmadd.wd", typed(I32, 8)), x, factors)
 
-    def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
-        # With the weights' signs moved to x, which is never -128, no pair of products saturates.
-        with_sign = partial(self._by_register, partial(external, "llvm.x86.avx2.psign.b", typed(I8, 32)))
-        return self.settled(sums + self.add_pairs(self.dot2(with_sign(weights, weights), with_sign(x, weights))))
-
     def dot_pair(self, sums: Value, x: Value, pair: Value) -> Value:
-        return self.settled(sums + self.add_pairs(x, splat(pair, sums.lanes).view(I16)))
+        return self.settled(sums + self.settled(self.add_pairs(x, splat(pair, sums.lanes).view(I16))))
 
     def lookup(self, table: Sequence[int], nibbles: Value) -> Value:
         entries = vector([*table] * (self.register_bytes // 16), I8)
         name = "llvm.x86.avx2.pshuf.b" if self.register_bytes == 32 else "llvm.x86.avx512.pshuf.b.512"
         return self._by_register(partial(external, name, entries.ir.type, entries), nibbles)
-
-    def gather(self, table: Pointer, indices: Value) -> Value:
-        zeros, everywhere, name = constant(0, I32, 8), constant(-1, I32, 8), "llvm.x86.avx2.gather.d.d.256"
-        return concat(
-            [external(name, zeros.ir.type, zeros, table, part, everywhere, I8(4)) for part in indices.split(8)]
-        )
 
     def settled(self, sums: Value) -> Value:
         return self._by_register(lambda part: opaque(part, "v"), sums)
@@ -156,12 +140,14 @@ class AvxVnni(Avx2):
     features = (*Avx2.features, "avxvnni")
 
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
-        name, result = f"llvm.x86.avx512.vpdpbusd.{8 * self.register_bytes}", typed(I32, self.register_bytes // 4)
-        return self._by_register(partial(external, name, result), sums, weights.view(I32), x.view(I32))
+        return self._accumulate("vpdpbusd", sums, weights, x)
 
     def dot_pair(self, sums: Value, x: Value, pair: Value) -> Value:
-        name, result = f"llvm.x86.avx512.vpdpwssd.{8 * self.register_bytes}", typed(I32, self.register_bytes // 4)
-        return self._by_register(partial(external, name, result), sums, x.view(I32), splat(pair, sums.lanes))
+        return self._accumulate("vpdpwssd", sums, x, splat(pair, sums.lanes))
+
+    def _accumulate(self, instruction: str, sums: Value, weights: Value, x: Value) -> Value:
+        name, result = f"llvm.x86.avx512.{instruction}.{8 * self.register_bytes}", typed(I32, self.register_bytes // 4)
+        return self._by_register(partial(external, name, result), sums, weights.view(I32), x.view(I32))
 
 
 class Avx512Vnni(AvxVnni):

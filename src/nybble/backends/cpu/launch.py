@@ -17,7 +17,7 @@ from torch import Tensor
 
 from nybble.backends.cpu.compiler import Routine, address_of
 from nybble.backends.cpu.isa import Isa
-from nybble.backends.cpu.language import Array, Pointer
+from nybble.backends.cpu.language import Array, Pointer, loop
 from nybble.backends.cpu.values import F32, I8, I32, I64, Value, size_of
 
 _DTYPES = {torch.float32: F32, torch.int32: I32, torch.uint8: I8}
@@ -67,8 +67,10 @@ class Launch:
         return "record", tuple(fields), *map(self._flatten, fields.values())
 
 
-def entry(isa: Isa, kernel: Kernel, signature: Signature, task: Value, words: Pointer) -> None:
-    kernel.function(isa, task, *_rebuild(signature, (words + 8 * index for index in count())))
+def entry(isa: Isa, kernel: Kernel, signature: Signature, first: Value, stop: Value, words: Pointer) -> None:
+    arguments = _rebuild(signature, (words + 8 * index for index in count()))
+    for task in loop(first, stop):
+        kernel.function(isa, task, *arguments)
 
 
 def _rebuild(signature: Signature, words: Iterator[Pointer]) -> Any:

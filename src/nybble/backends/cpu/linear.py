@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from nybble.backends.cpu import experts, maths, products
-from nybble.backends.cpu.coding import Coding, coding_for, encode
+from nybble.backends.cpu.coding import Coding, Encoded, coding_for, encode
 from nybble.backends.cpu.compiler import address_of
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import Array, Lanes, Record, call, local, loop, scratch, strips, when
@@ -27,7 +27,7 @@ class _Product(NamedTuple):
 
     panels: Tensor  # [experts, panels, bytes]
     grid: Tensor
-    records: Tensor  # [chunks, tokens, bytes]
+    x: Encoded
     units: int
     chunk: int
     direct: list[int]  # for 1, 2, ... tokens. Only those that can be called are compiled
@@ -51,7 +51,7 @@ def project(
     visits = len(x) if routing is None else routing.ids.numel()
     tiles = [min(visits, products.DIRECT)] if routing is None else range(visits + 1)
     preparation: list[Launch] = []
-    encoded: dict[Coding, Tensor] = {}
+    encoded: dict[Coding, Encoded] = {}
 
     def product(projection: Projection) -> _Product:
         matrix, bias, scale = projection
@@ -117,7 +117,7 @@ def _project(
         for member in loop(count):
             totals[member, Lanes()] = 0
         with when((count > 0) & (expert < stack)):
-            weights, grid, records = product.panels[expert, panel].pointer, product.grid.pointer, product.records
+            weights, grid, records = product.panels[expert, panel].pointer, product.grid.pointer, product.x.records
             direct = product.direct[0]
             for fewer, routine in enumerate(product.direct):
                 direct = where(count > fewer, routine, direct)
@@ -126,8 +126,9 @@ def _project(
                 operands = chunk, units, records[index].pointer, tokens.pointer, totals.pointer
                 call(direct, weights, grid, index * product.chunk, *operands)
                 with when(count > products.DIRECT):
-                    call(product.matmul, count, *operands)
-            _scale_and_shift(product, expert, panel, rows, count, totals)
+                    following = where(index + 1 < records.shape[0], 1, -index) * records.strides[0]
+                    call(product.matmul, count, following, *operands)
+            _scale_and_shift(product, expert, panel, rows, tokens, count, totals)
 
     for part in strips(minimum((panel + 1) * ROWS, rows), panel * ROWS):
         place = part._replace(start=first_column + part.start)
@@ -138,7 +139,12 @@ def _project(
             out[visit, place] = y if residual is None else y + residual[visit, place]
 
 
-def _scale_and_shift(product: Record, expert: Value, panel: Value, rows: Value, count: Value, totals: Array) -> None:
+def _scale_and_shift(
+    product: Record, expert: Value, panel: Value, rows: Value, tokens: Array, count: Value, totals: Array
+) -> None:
+    if product.x.scales is not None:
+        for member in loop(count):
+            totals[member, Lanes()] *= product.x.scales[tokens[member]]
     if product.scale is not None:
         for member in loop(count):
             totals[member, Lanes()] *= product.scale[expert]

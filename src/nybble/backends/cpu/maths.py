@@ -7,7 +7,7 @@ from operator import add
 from nybble.backends.cpu.language import Array, Lanes, Record, Variable, strips
 from nybble.backends.cpu.values import F32, I32, Number, Value, clamp, constant, fma, lift, overloaded, where
 
-_ROUNDER = 1.5 * 2**23  # a sum with this has no fraction, and holds the other term in its lowest bits
+ROUNDER = 1.5 * 2**23  # a sum with this has no fraction, and holds the other term in its lowest bits
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 
 
@@ -28,14 +28,14 @@ def magnitude(x: Value) -> Value:
 
 def rounded(x: Value) -> Value:
     """The nearest int32, for magnitudes below 2^22."""
-    return (x + _ROUNDER).view(I32) - 0x4B400000
+    return (x + ROUNDER).view(I32) - 0x4B400000
 
 
 def exp(x: Value) -> Value:
     """Exactly 1 at 0, and 0 below -87. It stops rising at 80, so that its inverse is a normal number."""
     inside = clamp(x, -87, 80)
-    shifted = fma(inside, 1 / log(2), _ROUNDER)
-    exponent = shifted - _ROUNDER
+    shifted = fma(inside, 1 / log(2), ROUNDER)
+    exponent = shifted - ROUNDER
     rest = fma(exponent, _LN2_HIGH - log(2), fma(exponent, -_LN2_HIGH, inside))
     series = constant(1 / factorial(6), F32, x.lanes)
     for power in reversed(range(6)):

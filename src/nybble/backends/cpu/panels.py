@@ -5,24 +5,40 @@ with the layout's four streams end to end. Streams are cut into cells of 1, 2 or
 side by side: one load fetches a cell of every row.
 """
 
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, reduce
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nybble.backends.cpu import maths
 from nybble.backends.cpu.isa import Isa
-from nybble.backends.cpu.language import Pointer
-from nybble.backends.cpu.values import F32, I8, I16, I32, Value, fma, where
+from nybble.backends.cpu.language import LINE, Pointer
+from nybble.backends.cpu.values import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Value,
+    concat,
+    fma,
+    joined,
+    maximum,
+    opaque,
+    size_of,
+    where,
+)
 from nybble.formats import Format, Plain
 from nybble.formats.layout import BYTE_WISE, SIDE_START, UNIT, Layout, Reorder, Span, float_layout, reorder
 
 ROWS = 16
 QUADS = UNIT // 4
 VECTOR = 4 * ROWS  # bytes
-_AHEAD = int(
-    __import__("os").environ.get("AH", 2048)
-)  # bytes: about what memory delivers to a core in twice the time of one miss
+_AHEAD = 768  # bytes: about what memory delivers to a core in the time of one miss
+_REGION, _STREAMS = 1 << 15, 4  # memory delivers a seventh more to four streams than to one
+_WORD = 2**15 - 1
 _EACH_BYTE, _EACH_NIBBLE = 0x01010101, 0x11111111
 
 
@@ -54,8 +70,8 @@ def from_bfloat(bits: Value) -> Value:
 class Unit:
     """32 columns of a panel. Each part is decoded once, where it is first asked for."""
 
-    def __init__(self, isa: Isa, layout: Layout, panel: Pointer, grid: Pointer, index: Value) -> None:
-        self.isa, self.layout, self.grid = isa, layout, grid
+    def __init__(self, isa: Isa, layout: Layout, panel: Pointer, grid: Pointer, indices: Pointer, index: Value) -> None:
+        self.isa, self.layout, self.grid, self.indices = isa, layout, grid, indices
         low, high, side, _ = layout.stream_bytes
         block_bytes, within = ROWS * sum(layout.stream_bytes), index % layout.block_units
         block = panel + index // layout.block_units * block_bytes
@@ -63,13 +79,31 @@ class Unit:
         self.high = block + ROWS * low + within * (ROWS * layout.high_bytes)
         self.side = block + ROWS * (low + high) + within * (ROWS * layout.side_bytes)
         self.halves = block + ROWS * (low + high + side)
-        for part in ("codes", "scale", "offset", "_half", "_field", "_grid_word", "_signs"):
+        for part in ("codes", "scale", "offset", "_largest", "_inverse", "_half", "_field", "_grid_word", "_signs"):
             setattr(self, part, cache(getattr(self, part)))
-        share = block_bytes // layout.block_units
-        self.ahead, self.share = panel + index * share + (_AHEAD + block_bytes), share
+        self.share = block_bytes // layout.block_units
+        self.place = panel + index * self.share
 
-    def prefetch(self) -> None:
-        self.ahead.prefetch(self.share)
+    def prefetch(self, part: int, parts: int) -> None:
+        """Asks for a part of what comes later, since many requests at once would stall.
+
+        Formats of 8 bits and more wait for memory, so they ask for the whole next region, in several streams.
+        """
+        streams, ahead = 1, self.place + (self.share * self.layout.block_units + _AHEAD)
+        if self.layout.low_bytes >= UNIT:
+            streams, within = _STREAMS, self.place.address % _REGION
+            ahead = self.place + (_REGION - within + within // _STREAMS)
+        lines = -(-self.share // (LINE * streams)) * streams
+        for line in range(lines * part // parts, lines * (part + 1) // parts):
+            (ahead + (line % streams * (_REGION // streams) + line // streams * LINE)).prefetch()
+
+    def store_indices(self) -> None:
+        """Of a grid's vectors. This comes well before `codes`, which would otherwise wait for the stores."""
+        for position in range(self.layout.low_bytes):
+            index = _word(self.low, position // 4) >> 8 * (position % 4) & 255
+            if self.layout.index.count:
+                index |= self._field(self.layout.index, position) << 8
+            self.indices.store(index, at=position * VECTOR)
 
     def codes(self, quad: int, less: int = 0) -> Value:
         """64 bytes: four neighbouring codes of each row, each minus `less`."""
@@ -83,8 +117,15 @@ class Unit:
         nibbles = word >> 4 * (quad % 2) & 15 * _EACH_BYTE
         return self.isa.lookup([code - less for code in layout.table], nibbles.view(I8))
 
+    def words(self, pair: int) -> Value:
+        """Two neighbouring float weights of each row, as int16 under `scale`."""
+        low, high = (fma(self.column(2 * pair + index), self._inverse(), maths.ROUNDER).view(I16) for index in (0, 1))
+        return concat([low, (high.view(I32) << 16).view(I16)])[[lane + lane % 2 * 2 * ROWS for lane in range(2 * ROWS)]]
+
     def scale(self, group: int) -> Value:
         layout = self.layout
+        if layout.kind == "float":
+            return self._largest() * (1 / _WORD)
         if not layout.s.count:
             return self._half(0) * layout.factor
         s = self._field(layout.s, group)
@@ -94,15 +135,6 @@ class Unit:
             small, normal = (s & 7).to(F32) * 2**-9, ((s & 0x7F) + (120 << 3) << 20).view(F32)
             return where(s & 0x78 < 1, small, where(s ^ 0x7F < 1, 0, normal)) * layout.factor
         return (s.to(F32) - layout.scale_zero) * (self._half(0) * layout.factor)
-
-    def multiplier(self, group: int) -> Value:
-        """For a two-level scale: its integer part, in both int16 halves of each lane."""
-        s, steps = self._field(self.layout.s, group), float(self.layout.scale_zero).as_integer_ratio()
-        return (s | s << 16).view(I16) * steps[1] - steps[0]
-
-    def block_scale(self) -> Value:
-        """The other part."""
-        return self._half(0) * (self.layout.factor / float(self.layout.scale_zero).as_integer_ratio()[1])
 
     def offset(self, group: int, centre: float) -> Value:
         """The weight whose code is `centre`."""
@@ -115,14 +147,29 @@ class Unit:
     def column(self, index: int) -> Value:
         """In float32, exactly as ggml decodes it."""
         layout, group = self.layout, index * groups_in(self.layout) // UNIT
-        if layout.dtype == "float32":
-            return _word(self.low, index).view(F32)
         if layout.kind == "float":
-            convert = self.isa.from_half if layout.dtype == "float16" else from_bfloat
-            return convert(self.low.load(I16, ROWS, at=2 * ROWS * index))
+            return self._float(self._bits(index))
         codes = self.codes(index // 4).view(I32) >> 8 * (index % 4) & 255
         weights = (codes.to(F32) - layout.zero) * self.scale(group)
         return weights + self.offset(group, layout.zero) if has_offsets(layout) else weights
+
+    def _bits(self, column: int) -> Value:
+        dtype = I32 if self.layout.dtype == "float32" else I16
+        return self.low.load(dtype, ROWS, at=size_of(dtype) * ROWS * column)
+
+    def _float(self, bits: Value) -> Value:
+        if bits.dtype == I32:
+            return bits.view(F32)
+        return self.isa.from_half(bits) if self.layout.dtype == "float16" else from_bfloat(bits)
+
+    def _largest(self) -> Value:
+        """Of the magnitudes of float weights. Compared as integers, NaN is larger than any."""
+        columns = (self._bits(column) for column in range(UNIT))
+        magnitudes = (bits & (1 << 8 * size_of(bits.dtype) - 1) - 1 for bits in columns)
+        return self.isa.settled(self._float(reduce(maximum, magnitudes)))
+
+    def _inverse(self) -> Value:
+        return _WORD / maximum(self._largest(), 1e-33)
 
     def _half(self, index: int) -> Value:
         return self.isa.from_half(self.halves.load(I16, ROWS, at=2 * ROWS * index))
@@ -158,10 +205,14 @@ class Unit:
         return signs | parities & 0xF0000000
 
     def _grid_vector(self, position: int) -> Value:
-        index = _word(self.low, position // 4) >> 8 * (position % 4) & 255
-        if self.layout.index.count:
-            index |= self._field(self.layout.index, position) << 8
-        return self.isa.gather(self.grid, index)
+        """Scalar loads overlap with the products, where a gather instruction holds them up."""
+
+        def entries(first: int) -> Iterator[Value]:
+            for row in range(first, first + ROWS // 2, 2):
+                two = opaque(self.indices.load(I64, at=position * VECTOR + 4 * row), "r")
+                yield from (self.grid.load(I32, at=4 * index) for index in (two & 0xFFFFFFFF, two >> 32))
+
+        return concat([self.isa.settled(joined(list(entries(first)))) for first in (0, ROWS // 2)])
 
 
 def groups_in(layout: Layout) -> int:

@@ -73,9 +73,10 @@ def _walk(isa: Isa, table: Pointer) -> None:
         for _ in repeat(lambda: seen.value < tasks):  # noqa: B023 (called at once)
             length = (tasks - seen.value + shares - 1) // shares
             first = claimed.atomic_add(length)
-            for task in loop(first, minimum(first + length, tasks)):
-                call(row[_ADDRESS], task, row[_ARGUMENTS])
-                finished.value += 1
+            stop = minimum(first + length, tasks)
+            with when(first < stop):
+                call(row[_ADDRESS], first, stop, row[_ARGUMENTS])
+                finished.value += stop - first
             seen.value = claimed.atomic_load()
         with when(finished.value > 0):
             done.atomic_add(finished.value)

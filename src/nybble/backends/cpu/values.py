@@ -78,7 +78,7 @@ class Value:
             return self
         narrows = size_of(dtype) < size_of(self.dtype)
         if self.dtype in (F16, F32):
-            return self._cast("fptrunc" if narrows else "fpext", dtype)
+            return self._cast("fptosi" if dtype == I32 else "fptrunc" if narrows else "fpext", dtype)
         return self._cast("sitofp" if dtype == F32 else "trunc" if narrows else "sext", dtype)
 
     def widen(self, dtype: Type) -> "Value":
@@ -128,6 +128,13 @@ def lift(x: Number, dtype: Type, lanes: int = 0) -> Value:
 def splat(x: Value, lanes: int) -> Value:
     first = Value(BUILDER.get().insert_element(typed(x.dtype, lanes)(ir.Undefined), x.ir, I32(0)))
     return first[[0] * lanes]
+
+
+def joined(scalars: Sequence[Value]) -> Value:
+    lanes = typed(scalars[0].dtype, len(scalars))(ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        lanes = BUILDER.get().insert_element(lanes, scalar.ir, I32(lane))
+    return Value(lanes)
 
 
 def concat(parts: Sequence[Value]) -> Value:
