@@ -48,7 +48,7 @@ def _message(order: _Order, *numbers: int) -> Tensor:
 class _Report(NamedTuple):
     """What each rank tells the others before it loads."""
 
-    machine: str
+    hardware: str  # the same for ranks that share a device
     device: str
     free: int
     needed: int
@@ -64,11 +64,11 @@ def _load(file: gguf.File, setup: Setup, seat: Seat, group: Group) -> tuple[Mode
     whole = models.survey(file, setup.context)[0]
     plan = cut(models.outline(file, setup.context).build(), seat.rank, seat.ranks, group.total)
     needed, identity = planned_bytes(plan), _identity(file, setup, deltas)
-    own = _Report(socket.gethostname(), str(backend.device), backend.free_memory(), needed, identity)
+    own = _Report(_hardware(backend.device), str(backend.device), backend.free_memory(), needed, identity)
     reports = [_Report(*report) for report in group.exchange(own)]
     if others := [rank for rank, report in enumerate(reports) if report.identity != reports[0].identity]:
         raise InputError(f"rank {others[0]} has another model, adapter, context or precision than rank 0")
-    sharers = [[other for other in reports if other[:2] == report[:2]] for report in reports]
+    sharers = [[other for other in reports if other.hardware == report.hardware] for report in reports]
     models.check_memory(file, sum(other.needed for other in sharers[seat.rank]), own.free, backend.device)
 
     bar = nullcontext(lambda amount: None) if seat.rank else progress(f"Loading {file.path.name}", needed)
@@ -93,6 +93,12 @@ def _device(setup: Setup, seat: Seat) -> backends.Device:
     kind = backends.available()[0].type if setup.device == "auto" else str(setup.device)
     gpus = [device for device in backends.available() if device.type == kind != "cpu"]
     return gpus[seat.local_rank % len(gpus)] if gpus else setup.device
+
+
+def _hardware(device: torch.device) -> str:
+    """A GPU's index will not do: each rank may have been shown only its own."""
+    own = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else device
+    return f"{socket.gethostname()} {own}"
 
 
 def _identity(file: gguf.File, setup: Setup, deltas: Mapping[str, Delta]) -> str:

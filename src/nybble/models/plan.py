@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
+from functools import lru_cache
 from math import prod
 from typing import Any, TypeVar
 
@@ -33,6 +34,12 @@ class Excerpt(Matrix):
         kept = list(self.kept)
         kept[axis] = kept[axis][mask]
         return replace(self, shape=tuple(map(len, kept)), kept=tuple(kept))
+
+
+@lru_cache(64)
+def all_of(size: int) -> Indices:
+    """The excerpts of every layer share these."""
+    return np.arange(size)
 
 
 def excerpts(tree: object) -> list[Excerpt]:

@@ -13,7 +13,7 @@ from nybble import formats
 from nybble.backends.records import Matrix, Projection
 from nybble.errors import FormatError, UnsupportedError
 from nybble.gguf import TensorInfo
-from nybble.models.plan import Excerpt
+from nybble.models.plan import Excerpt, all_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,8 +46,8 @@ class Weights:
         """The rows of these tensors, which have one format, joined and then cut into equal pieces."""
         first, *_ = (self.info(name, shape) for name, shape in parts.items())
         *experts, _, columns = _as_matrix(parts[first.name])
-        rows = np.arange(sum(_as_matrix(shape)[-2] for shape in parts.values())).reshape(pieces, -1)
-        kept = [(*map(np.arange, experts), piece, np.arange(columns)) for piece in rows]
+        rows = all_of(sum(_as_matrix(shape)[-2] for shape in parts.values())).reshape(pieces, -1)
+        kept = [(*map(all_of, experts), piece, all_of(columns)) for piece in rows]
         return [Excerpt(first.format, tuple(map(len, axes)), (), tuple(parts), axes) for axes in kept]
 
     def has(self, name: str) -> bool:
