@@ -80,6 +80,7 @@ def cover(backend):
     backend.embedding(empty(1, dtype=torch.int32), mixed[1].matrix)
     backend.linear(empty(1, 1024), mixed, norm=norm, residual=empty(1, 192))
     backend.linear(empty(16, 1024), [projection("Q6_K", 64, 1024)])
+    backend.glu(empty(128, 1024), mixed[0], mixed[2])
     routing = backend.route(empty(512, 8), 2)
     backend.combine(
         backend.linear(empty(512, 1024), [projection("IQ4_XS", 8, 64, 1024)], routing=routing), empty(512, 2)
@@ -95,7 +96,7 @@ def cover(backend):
     for tokens in (1, 64):
         backend.delta_net(*empty(tokens, 772).split([512, 2, 2, 256], 1), spec, state, batch(tokens))
     backend.hadamard(empty(1, 4096))
-    backend.pick(empty(1, 4096), empty(1, 5), empty(1), empty(1, dtype=torch.int64), "ranked")
+    backend.pick(empty(1, 4096), empty(1, 5), empty(1), empty(1, dtype=torch.int64), "nucleus")
     for name in ("Q4_K", "IQ2_XXS"):
         backend.search().approximate(formats.named(name), empty(1, 32), empty(32), empty(1, 2))
 

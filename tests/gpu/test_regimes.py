@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from tests.support.kernels import (
     moved,
     needs_card,
     randn,
+    random_bytes,
     random_matrix,
 )
 from tests.support.models import tiny_model
@@ -34,6 +36,29 @@ def test_each_regime_can_be_forced(regime, portable):
     gate, up = (Projection(random_matrix(format, 37, 1024), randn(37)) for format in ("Q5_K", "IQ3_XXS"))
     assert_matches_reference(backend, "linear", x, [gate, up], norm=norm, residual=randn(9, 74))
     assert_matches_reference(backend, "glu", x, gate, up)
+
+
+@pytest.mark.parametrize("tokens", [129, 133, pytest.param(200, marks=needs_card)])
+def test_a_short_last_tile_takes_its_own_form(tokens):
+    weights, norm = [Projection(random_matrix("Q4_K", 20, 256))], Norm(randn(256), 1e-5)
+    assert_matches_reference(gpu(), "linear", randn(tokens, 256), weights, norm=norm, residual=randn(tokens, 20))
+
+
+@needs_card
+@pytest.mark.parametrize("tokens", [64, 100, 400])
+def test_matrices_with_rows_to_fill_the_card(tokens):
+    weights = Projection(random_matrix("Q4_K", 24_001, 512))
+    assert_matches_reference(gpu(), "linear", randn(tokens, 512), [weights], bound=BOUNDS["bf16"])
+    assert_matches_reference(gpu(), "glu", randn(tokens, 512), weights, weights)
+
+
+@needs_card
+@pytest.mark.parametrize("scale", [2.0**-24, 65504.0])
+def test_the_least_and_greatest_scales_reach_the_matrix_units(scale):
+    blocks = random_bytes("Q6_K", (16, 256))
+    blocks[:, -2:] = np.array([scale], np.float16).view(np.uint8)
+    weights = [Projection(REFERENCE.store(blocks, formats.named("Q6_K"), (16, 256)))]
+    assert_matches_reference(gpu(), "linear", randn(16, 256), weights, bound=BOUNDS["bf16"])
 
 
 @needs_card

@@ -215,18 +215,22 @@ class GpuBackend(Backend):
         visits = routing.ids.numel() if routing else len(x)
         out = self._empty(visits, columns, dtype=self._passed_on(len(x)) if activation else torch.float32)
         if out.numel():
-            job = Job(x.flatten(0, -2), projections, out, activation, norm, residual, routing)
-            regime = self.choose_regime(len(x), visits, first.shape[0] if routing else None)
-            if regime == "matvec":
-                matvec.run(job, self.target, self.precision == "fast")
-            elif regime == "library" and not routing:
-                library.run(job, self.target, self)
-            else:
-                operand = self.target.narrow if self._narrows else torch.float32
-                matmul.run(
-                    job, self.target, operand, "tf32" if self.precision == "tf32" else "ieee", self.deterministic
-                )
+            self._run(Job(x.flatten(0, -2), projections, out, activation, norm, residual, routing))
         return out.view(*routing.ids.shape, columns) if routing else out
+
+    def _run(self, job: Job) -> None:
+        tokens = len(job.routing.ids if job.routing else job.out)
+        regime = self.choose_regime(tokens, len(job.out), job.projections[0].matrix.shape[0] if job.routing else None)
+        if regime == "matvec":
+            matvec.run(job, self.target, self.precision == "fast")
+        elif regime == "library" and not job.routing and (self.regime or not matmul.outruns_library(job, self.target)):
+            library.run(job, self.target, self)
+        elif not job.routing and (most := matmul.whole_tiles(tokens)) < tokens:
+            self._run(job.of_tokens(slice(most)))
+            self._run(job.of_tokens(slice(most, None)))
+        else:
+            operand = self.target.narrow if self._narrows else torch.float32
+            matmul.run(job, self.target, operand, "tf32" if self.precision == "tf32" else "ieee", self.deterministic)
 
     @cached_property
     def _recorder(self) -> steps.Recorder:

@@ -17,7 +17,7 @@ from nybble.formats.layout import Layout
 SIDE_START = tl.constexpr(layout.SIDE_START)
 # As a float, this with a byte in bits 8 to 15 is 32768 plus that byte: no conversion instruction is needed.
 BIASED_BITS, BIAS = tl.constexpr(0x47000000), tl.constexpr(32768.0)
-SHRINK = tl.constexpr(2.0**-40)
+SHRINK = tl.constexpr(2.0**-40)  # leaves bfloat16 room for scales up to 2^34, and for weights down to 2^-86
 
 
 class Constant(tl.constexpr):  # type: ignore[misc]
@@ -249,35 +249,34 @@ def _scaled_singly(
 
 
 @triton.jit
-def _scaled_in_pairs(
-    codes: tl.tuple, scale: tl.tensor, offset: tl.tensor,
-    ZERO: tl.constexpr, MIDDLE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Two 16-bit floats an instruction. Centring the codes first keeps the rounding of scale and offset small."""
-    TOP: tl.constexpr = 0x64 if DTYPE == tl.float16 else 0x43  # above a byte, this makes 1024 or 128 plus that byte
-    top = codes[0] & -256 | TOP
-    one = 0x3C003C00 if DTYPE == tl.float16 else 0x3F803F80
-    less = (((TOP << 8) + MIDDLE) * 0x10001 | 0x80008000) - (1 << 32)  # the negative of a middle code so biased, twice
-    scale, offset = twice(scale, DTYPE), twice(offset + scale * (MIDDLE - ZERO), DTYPE)
+def _scaled_halves(
+    codes: tl.tuple, scale: tl.tensor, offset: tl.tensor, ZERO: tl.constexpr, MIDDLE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tuple:
+    """Two instructions for two float16s. Centring the codes first keeps the rounding of scale and offset small."""
+    top = codes[0] & -256 | 0x64  # above a byte, this makes 1024 plus that byte
+    less = (0xE400 + MIDDLE) * 0x10001 - (1 << 32)  # the negative of a middle code so biased, twice
+    scale, offset = twice(scale, tl.float16), twice(offset + scale * (MIDDLE - ZERO), tl.float16)
     values: tl.tuple = ()
     for i in tl.static_range(2 * len(codes)):
-        biased = pick_bytes(codes[i // 2], top, 0x4140 + i % 2 * 0x202, PTX)
-        values += halves(fma2(fma2(biased, one, less, DTYPE), scale, offset, DTYPE), DTYPE)
+        centred = fma2(pick_bytes(codes[i // 2], top, 0x4140 + i % 2 * 0x202, PTX), 0x3C003C00, less, tl.float16)
+        values += halves(fma2(centred, scale, offset, tl.float16), tl.float16)
     return values
 
 
 @triton.jit
-def _shrunk_in_pairs(
+def _shrunk_bfloats(
     codes: tl.tuple, scale: tl.tensor, offset: tl.tensor, ZERO: tl.constexpr, MIDDLE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tuple:
-    """One instruction for two weights: as a bfloat16, a byte with nothing above it is that byte times 2^-133."""
-    scales = twice(scale * (SHRINK * 2.0**133), tl.bfloat16)
+    """One instruction for two bfloat16s, each `SHRINK` times its weight. A bare byte is a count of 2^-133."""
+    UP: tl.constexpr = SHRINK * 2.0**133
+    scales = twice(scale * UP, tl.bfloat16)
     rounded = (scales & -65536).to(tl.float32, bitcast=True)
+    # Rounding the scale leaves a zero, or a middle code, where it was.
     if offset is None:
-        offset = rounded * (-ZERO * 2.0**-40) * 2.0**-93
-    else:  # the scale's rounding then leaves a middle code where it was
-        offset = (offset + scale * (MIDDLE - ZERO)) * SHRINK - rounded * (MIDDLE * 2.0**-40) * 2.0**-93
-    offsets = twice(offset, tl.bfloat16)
+        offset = rounded * (-ZERO / UP)
+    else:
+        offset = offset + scale * (MIDDLE - ZERO) - rounded * (MIDDLE / UP)
+    offsets = twice(offset * SHRINK, tl.bfloat16)
     values: tl.tuple = ()
     for i in tl.static_range(2 * len(codes)):
         pair = pick_bytes(codes[i // 2], 0, 0x4140 + i % 2 * 0x202, PTX)
@@ -287,7 +286,7 @@ def _shrunk_in_pairs(
 
 @triton.constexpr_function
 def shrink(layout: Layout, dtype: tl.dtype, ptx: int) -> float:
-    return SHRINK.value if ptx >= 80 and dtype == tl.bfloat16 and layout.kind != "float" else 1.0
+    return float(SHRINK.value) if ptx >= 80 and dtype == tl.bfloat16 and layout.kind != "float" else 1.0
 
 
 @triton.jit
@@ -305,9 +304,9 @@ def weights(w: Streams, units: tl.tuple, DTYPE: tl.constexpr, PTX: tl.constexpr)
             some, scale = codes[group * QUADS : (group + 1) * QUADS], scale_of(w, units, group)
             offset = offset_of(w, units, group) if L.block_bytes == 4 else 0.0
             if shrink(L, DTYPE, PTX) != 1:
-                values += _shrunk_in_pairs(some, scale, offset if L.block_bytes == 4 else None, L.zero, MIDDLE, PTX)
+                values += _shrunk_bfloats(some, scale, offset if L.block_bytes == 4 else None, L.zero, MIDDLE, PTX)
             elif PTX >= 80 and DTYPE == tl.float16:
-                values += _scaled_in_pairs(some, scale, offset, L.zero, MIDDLE, DTYPE, PTX)
+                values += _scaled_halves(some, scale, offset, L.zero, MIDDLE, PTX)
             else:
                 values += _scaled_singly(some, scale, offset, L.zero, DTYPE == tl.float32, PTX)
     return [value.to(DTYPE) for value in values]

@@ -29,6 +29,11 @@ class Job(NamedTuple):
         """The projections behind each run of output columns."""
         return [self.projections] if self.activation else [(projection,) for projection in self.projections]
 
+    def of_tokens(self, tokens: slice) -> "Job":
+        """Only without `routing`."""
+        residual = None if self.residual is None else self.residual[tokens]
+        return self._replace(x=self.x[tokens], out=self.out[tokens], residual=residual)
+
 
 class Factor(NamedTuple):
     """A `Projection` as a kernel argument."""

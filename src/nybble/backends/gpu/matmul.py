@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends.gpu import decode, experts
 from nybble.backends.gpu.decode import Streams
@@ -18,24 +19,25 @@ from nybble.backends.gpu.norm import CHUNK, normalize
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.tuples import stack
 from nybble.backends.gpu.vendor import await_inputs, drain_dots
-from nybble.backends.gpu.weights import layout_of, units_of
+from nybble.backends.gpu.weights import is_small, layout_of, units_of
+
+MOST_TOKENS = 128  # in a tile
 
 
 @dataclass(frozen=True)
 class Tiling:
     units: int  # of a row
     tokens: int
-    warps: int  # of 32 threads
-    stages: int  # tiles of activations in shared memory
+    warps: int  # of 32 threads; each owns 16 rows
+    depth: int  # chunks in each turn of the loop
+    stages: int  # turns of activations in shared memory
     resident: int  # threads on each processor
     split: bool  # whether several programs share the columns of a tile
     operands: str  # Triton's name for how float32 operands are multiplied
-    bands: int = 1  # of 16 rows, that a warp owns
-    depth: int = 1  # chunks in each turn of the loop
 
     @property
     def rows(self) -> int:
-        return 16 * self.warps * self.bands
+        return 16 * self.warps
 
     @property
     def turns(self) -> int:
@@ -56,29 +58,34 @@ class Splits(NamedTuple):
 def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> tuple[Tiling, int]:
     """The tiles, and how many programs share the columns of each."""
     matrix = job.projections[0].matrix
-    groups = matrix.shape[0] if job.routing else 1
-    most = 32 if dtype == torch.float32 else 128 if target.shared_memory > 128 << 10 else 64
+    groups, factors = matrix.shape[0] if job.routing else 1, len(job.parts[0])
+    chunks, narrow = ceil_div(matrix.columns, CHUNK), dtype != torch.float32
+    unit_bytes = max(layout_of(p.matrix.format).low_bytes for p in job.projections)
+    # The largest tile leaves no registers for the addresses of activations, so it needs the copy engine.
+    roomy = target.ptx >= 90 and target.shared_memory > 200 << 10 and factors * unit_bytes <= 64 and not job.routing
     expected = ceil_div(3 * len(job.out), 2 * groups) if job.routing else len(job.out)  # some experts are busier
-    tokens = min(max(power_of_two(expected), 16), most)
-    warps = 4 if tokens <= 64 else 8
-    stages = max(1, min(3, target.shared_memory // (2 * tokens * CHUNK * dtype.itemsize)))
-    unit_bytes = max(sum(layout_of(p.matrix.format).low_bytes for p in part) for part in job.parts)
-    # Sums and weights in flight take the registers.
-    resident = 512 if tokens * len(job.parts[0]) <= 32 and unit_bytes <= 32 and dtype != torch.float32 else 256
+    tokens = min(max(power_of_two(expected), 16), 32 if not narrow else MOST_TOKENS if roomy else 64)
+
+    # Several programs on a processor cover each other's waits. Tall ones read the activations less often.
+    light = narrow and factors == 1 and unit_bytes <= 32
+    tall = light and tokens >= 64 and unit_bytes <= 16 and job.out.shape[1] >= 128 * target.processors
+    warps, resident = 8 if tall else 4, 512 if tall or (light and tokens <= 32) else 256
+    # With two chunks a turn, a 4-bit row is read a whole cache line at a time.
+    depth = 2 if narrow and tokens <= 64 and not tall and factors * unit_bytes <= 32 and chunks >= 4 else 1
+    stages = max(1, min(3, target.shared_memory // (2 * tokens * depth * CHUNK * dtype.itemsize)))
 
     tiles = ceil_div(job.out.shape[1], 16 * warps) * max(ceil_div(len(job.out), tokens), min(groups, len(job.out)))
-    room, steps = target.processors * (512 if tokens <= 32 else 256) // (32 * warps), ceil_div(matrix.columns, CHUNK)
-    splits = 1 if deterministic else max(1, min(room // tiles, steps // 2, 8))
-    splits = ceil_div(steps, ceil_div(steps, splits))  # none is left without a step
-    return Tiling(units_of(matrix), tokens, warps, stages, resident, splits > 1, operands), splits
+    room, turns = target.processors * resident // (32 * warps), ceil_div(chunks, depth)
+    splits = 1 if deterministic else max(1, min(room // tiles, turns // 2, 8))
+    splits = ceil_div(turns, ceil_div(turns, splits))  # none is left without a turn
+    return Tiling(units_of(matrix), tokens, warps, depth, stages, resident, splits > 1, operands), splits
 
 
 @triton.jit
 def _load_turn(part: Part, first_row: tl.tensor, rows: tl.tensor, turn: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """For each chunk and factor, [4 units, 8 rows a warp, 2 a band]: a thread gets its rows of a matrix operand."""
+    """For each chunk and factor, [4 units, 8 rows a warp, 2]: a thread gets its two rows of a matrix operand."""
     unit, thread = tl.arange(0, 4)[:, None, None], tl.arange(0, 8 * T.warps)[None, :, None]
-    held = tl.arange(0, 2 * T.bands)[None, None, :]
-    thread_row, held_row = thread // 8 * 16 + thread % 8, held // 2 * 16 * T.warps + held % 2 * 8
+    thread_row, held_row = thread // 8 * 16 + thread % 8, tl.arange(0, 2)[None, None, :] * 8
     first, place = first_row * T.units + turn * 4 * T.depth, thread_row * T.units + unit
     chunks: tl.tuple = ()
     for chunk in tl.static_range(tl.constexpr(T.depth)):
@@ -93,8 +100,8 @@ def _load_turn(part: Part, first_row: tl.tensor, rows: tl.tensor, turn: tl.tenso
 def _accumulate(
     total: tl.tensor, w: Streams, units: tl.tuple, x: tl.tensor, T: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    values = tl.reshape(stack(decode.weights(w, units, x.dtype, PTX)), (4, T.warps, 8, T.bands, 2, 16, 2))
-    values = tl.reshape(tl.permute(values, 3, 1, 4, 2, 5, 0, 6), (T.rows, 128))
+    values = tl.reshape(stack(decode.weights(w, units, x.dtype, PTX)), (4, T.warps, 8, 2, 16, 2))
+    values = tl.reshape(tl.permute(values, 1, 3, 2, 4, 0, 5), (T.rows, 128))
     return tl.dot(values, x, total, input_precision=T.operands)
 
 
@@ -121,7 +128,7 @@ def _meet(totals: tl.tuple, splits: Splits, ROWS: tl.constexpr, TOKENS: tl.const
 
 @triton.jit
 def _multiply_part(
-    part: Part, io: Io, schedule: experts.Schedule, splits: Splits,
+    part: Part, io: Io, copier: tl.tensor, schedule: experts.Schedule, splits: Splits,
     ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = T.rows
@@ -151,7 +158,8 @@ def _multiply_part(
         for turn in range(begin, end):
             following = _load_turn(part, first_row, tl.where(turn + 1 < end, rows_left, 0), turn + 1, T)
             for chunk in tl.static_range(tl.constexpr(T.depth)):
-                x_tile = tl.load(x + (turn * T.depth + chunk) * 128, slot < count, 0.0)
+                at = (turn * T.depth + chunk) * 128
+                x_tile = tl.load(x + at, slot < count, 0.0) if copier is None else copier.load([first, at]).T
                 total = _accumulate(total, part.factors[0].w, current[chunk][0], x_tile, T, PTX)
                 if ACTIVATION is not None:
                     up = _accumulate(up, part.factors[1].w, current[chunk][1], x_tile, T, PTX)
@@ -175,13 +183,26 @@ def _multiply_part(
 
 @triton.jit
 def _matmul(
-    parts: tl.tuple, io: Io, schedule: experts.Schedule, splits: Splits,
+    parts: tl.tuple, io: Io, copier: tl.tensor, schedule: experts.Schedule, splits: Splits,
     PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tiles of rows of all parts, tiles of tokens, splits)."""
     for i in tl.static_range(PARTS):
         if owns(parts[i]):
-            _multiply_part(parts[i], io, schedule, splits, ACTIVATION, T, PTX)
+            _multiply_part(parts[i], io, copier, schedule, splits, ACTIVATION, T, PTX)
+
+
+def whole_tiles(tokens: int) -> int:
+    """How many of the tokens to multiply at once. A short last tile costs less on its own, in a smaller shape."""
+    rest = tokens % MOST_TOKENS
+    return tokens - rest if tokens > MOST_TOKENS and rest <= MOST_TOKENS // 2 else tokens
+
+
+def outruns_library(job: Job, target: Target) -> bool:
+    """Up to four tiles of tokens, if the weights are cheap to decode and have rows enough to fill the device."""
+    rows = sum(p.matrix.rows for p in job.projections)
+    cheap = all(layout_of(p.matrix.format).kind == "integer" and is_small(p.matrix.format) for p in job.projections)
+    return target.ptx == 90 and cheap and rows >= 64 * target.processors and len(job.out) <= 4 * MOST_TOKENS
 
 
 def run(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> None:
@@ -196,11 +217,11 @@ def run(job: Job, target: Target, dtype: torch.dtype, operands: str, determinist
         shape = (len(arrivals), splits, len(job.parts[0]), tiles.rows, tiles.tokens)
         meeting = Splits(job.x.new_empty(shape, dtype=torch.float32), arrivals)
 
-    x = normalize(
-        target, job.x, job.norm, dtype, interleave_to=tiles.padded_columns, counters=meeting and meeting.arrivals
-    )
+    counters = meeting and meeting.arrivals
+    x = normalize(target, job.x, job.norm, dtype, interleave_to=tiles.padded_columns, counters=counters)
+    copier = TensorDescriptor.from_tensor(x, [tiles.tokens, CHUNK]) if tiles.tokens == MOST_TOKENS else None
     parts, io = part_arguments(job, programs), io_argument(job._replace(x=x, norm=None))
     target.launch(
-        _matmul, grid, parts, io, schedule, meeting,
+        _matmul, grid, parts, io, copier, schedule, meeting,
         len(parts), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages, resident=tiles.resident,
     )  # fmt: skip

@@ -16,7 +16,7 @@ from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, owns, pa
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.tuples import unstack
 from nybble.backends.gpu.vendor import await_inputs, dot4
-from nybble.backends.gpu.weights import layout_of, units_of
+from nybble.backends.gpu.weights import is_small, layout_of, units_of
 from nybble.formats.layout import UNIT
 
 MOST_TOKENS = 4
@@ -39,10 +39,6 @@ class Tiling:
     def units(self) -> int:
         return ceil_div(self.columns, UNIT)
 
-    @property
-    def padded_depth(self) -> int:
-        return power_of_two(self.depth)
-
 
 def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
     matrix, layouts = job.projections[0].matrix, [layout_of(p.matrix.format) for p in job.projections]
@@ -50,15 +46,17 @@ def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
     tokens = min(power_of_two(len(job.out)), MOST_TOKENS) if int8 and not job.routing else 1
     units = max(8, power_of_two(units_of(matrix)))
     # Depth saves sums across threads, as far as the registers go: a unit's activations take 10 as int8, 32 as floats.
-    costly = any(layout.kind == "table" or layout.low_bytes + layout.high_bytes > 16 for layout in layouts)
-    depth = 1 if not int8 else 2 if job.activation and costly else 4
+    costly = job.activation and any(
+        layout_of(p.matrix.format).kind == "table" or not is_small(p.matrix.format) for p in job.projections
+    )
+    depth = 1 if not int8 else 2 if costly and tokens > 1 else 4
     depth = max(min(depth, units // 8), units // 512)
     lanes = units // depth
     threads = max(lanes, 256)
     # About 64 bytes a thread in flight cover the latency of memory.
     unit_bytes = max(sum(max(layout_of(p.matrix.format).low_bytes, 16) for p in part) for part in job.parts)
     rows = power_of_two(64 // (unit_bytes * depth)) * threads // lanes
-    resident = max(threads, 512 if tokens == 1 else 256)
+    resident = max(threads, 256 if tokens > 1 or (int8 and costly) else 512)
     return Tiling(matrix.columns, int8, lanes, rows, depth, tokens, threads // target.warp, resident)
 
 
@@ -129,7 +127,7 @@ def _load_rows(
 @triton.jit
 def _multiply_part(part: Part, io: Io, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr) -> None:
     lane = tl.arange(0, T.lanes)[:, None, None, None]
-    held = tl.arange(0, T.padded_depth)[None, None, :, None] * T.lanes
+    held = tl.arange(0, T.depth)[None, None, :, None] * T.lanes
     token = tl.program_id(1) * T.tokens + tl.arange(0, T.tokens)[None, None, None, :]
     begin, step = (tl.program_id(0) - part.first_program) * T.rows, part.programs * T.rows
     expert, readable = tl.zeros((), tl.int64), part.rows

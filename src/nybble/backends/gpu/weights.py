@@ -35,6 +35,11 @@ def layout_of(format: Format) -> Layout:
     return layout._replace(zero=layout.zero + lift, largest=layout.largest + lift, table=table)
 
 
+def is_small(format: Format) -> bool:
+    """Whether a unit's codes fit four registers."""
+    return layout_of(format).low_bytes + layout_of(format).high_bytes <= 16
+
+
 def units_of(matrix: Matrix) -> int:
     return ceil_div(matrix.columns, UNIT)
 
