@@ -23,6 +23,11 @@ def device(request):
     return backends.resolve("cpu") if request.param == "stand-in" else request.param
 
 
+def card(megabytes):
+    """With so much free, beside its working memory."""
+    return SimpleNamespace(device=torch.device("cuda", 0), free_memory=lambda: (512 << 20) + megabytes * 10**6)
+
+
 def test_every_architecture_gives_the_logits_of_one_device(adapted, device):
     with nybble.load(adapted[0], "reference", lora=adapted[1], **EXACT) as llm:
         reply = llm.generate(TOKENS, max_tokens=5, temperature=0, ignore_eos=True).tokens
@@ -72,11 +77,15 @@ def test_as_little_as_must_be_goes_to_the_cpu_and_that_is_said(
     tmp_path, caplog, architecture, megabytes, options, kept
 ):
     file = gguf.open(tiny_model(tmp_path / "m.gguf", architecture, settings={"block_count": 4}))
-    card = SimpleNamespace(device=torch.device("cuda", 0), free_memory=lambda: (512 << 20) + megabytes * 10**6)
-    choice = offload.choose(file, models.survey(file)[0], Setup(**options), Wishes(2048), card)
-    said = [message.partition("free. ")[2] for message in caplog.messages]
+    choice = offload.choose(file, models.survey(file)[0], Setup(**options), Wishes(2048), card(megabytes))
+    said = [message.partition("free on cuda:0. ")[2] for message in caplog.messages]
     assert said == ([f"Keeping {kept} on the CPU."] if kept else [])
     assert any(choice) == (kept is not None)
+
+
+def test_a_sliding_layer_is_not_charged_for_the_whole_context(tmp_path):
+    file = gguf.open(tiny_model(tmp_path / "m.gguf", "gemma3"))  # a full layer's cache takes 268 MB
+    assert not any(offload.choose(file, models.survey(file)[0], Setup(), Wishes(1 << 20), card(300)))
 
 
 @pytest.mark.parametrize(

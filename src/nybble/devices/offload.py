@@ -1,10 +1,11 @@
 """Keeps a model's first layers, or their experts, on the CPU, and runs them there. The rest is on the GPU."""
 
 import logging
-import math
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,8 +17,8 @@ from nybble.backends import Backend
 from nybble.backends.records import Routing
 from nybble.devices.batches import flattened, rebuilt
 from nybble.devices.options import Setup
-from nybble.engine.cache import pages_for
-from nybble.engine.sizing import Wishes
+from nybble.engine.sizing import Wishes, choose_sizes
+from nybble.errors import ResourceError
 from nybble.gguf import File
 from nybble.layers import DeltaNetLayer, Layer, Mixture, Parallel, PostNorm, Scaled, SelfAttention, Step, within
 from nybble.layers.feed_forward import Stack
@@ -76,23 +77,27 @@ def choose(file: File, plan: Model, setup: Setup, wishes: Wishes, backend: Backe
         return Choice(max(depth - setup.gpu_layers, 0), experts)
     most = depth if has_experts and setup.cpu_moe is None else experts
     choices = [Choice(0, count) for count in range(experts, most)] + [Choice(count, most) for count in range(depth + 1)]
-    free = math.inf if backend.device.type == "cpu" else backend.free_memory()
-    if (needed := _gpu_bytes(plan, choices[0], wishes)) <= free:
+    if backend.device.type == "cpu":
         return choices[0]
-    choice = choices[bisect_left(choices, -free, hi=len(choices) - 1, key=lambda it: -_gpu_bytes(plan, it, wishes))]
+    # By default the cache takes half of what is left, so room for two contexts gives one.
+    tokens = wishes.cache_tokens or wishes.context or 2 * min(_USEFUL_CONTEXT, plan.context_length)
+    fits = partial(_fits, plan, replace(wishes, cache_tokens=tokens), free := backend.free_memory())
+    if fits(choices[0]):
+        return choices[0]
+    choice = choices[bisect_left(choices, True, hi=len(choices) - 1, key=fits)]
     _log.warning(
-        f"{file.path.name!r} needs {needed / 1e9:,.1f} GB on {backend.device}, and {free / 1e9:,.1f} GB are free. "
-        f"Keeping {_described(choice, depth)} on the CPU."
+        f"{file.path.name!r} ({planned_bytes(plan) / 1e9:,.1f} GB) and its cache do not fit in the "
+        f"{free / 1e9:,.1f} GB free on {backend.device}. Keeping {_described(choice, depth)} on the CPU."
     )
     return choice
 
 
-def _gpu_bytes(plan: Model, choice: Choice, wishes: Wishes) -> float:
+def _fits(plan: Model, wishes: Wishes, free: int, choice: Choice) -> bool:
     own = _divided(plan, choice, plan.backend, lambda part: part).shapes(on_host=False)
-    asked = wishes.cache_tokens or wishes.context
-    pages = pages_for(asked or 2 * min(_USEFUL_CONTEXT, plan.context_length))  # by default, half goes to the cache
-    state = (pages + 1) * sum(own.page_bytes(wishes.kv_type)) + 3 * own.slot_bytes
-    return planned_bytes(own) * _REORDERED + state + _WORKING_BYTES
+    with suppress(ResourceError):
+        choose_sizes(own, wishes, "gpu", free - int(planned_bytes(own) * _REORDERED) - _WORKING_BYTES)
+        return True
+    return False
 
 
 def _weight_bytes(plan: Model, choice: Choice) -> tuple[int, int]:

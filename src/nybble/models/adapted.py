@@ -69,7 +69,7 @@ class Adapted:
             if any(name in self._deltas for name in names):
                 a, b = _joined(self._file, names, self._deltas)
                 *experts, rows, columns = map(torch.from_numpy, excerpt.kept)
-                a, b = a[(*experts, ...)][..., columns], b[(*experts, ...)][..., rows, :]
+                a, b = a[tuple(experts)][..., columns], b[tuple(experts)][..., rows, :]
                 table, factors = (self.lookups, (b, a.mT)) if names[0] in LOOKED_UP else (self.products, (a, b))
                 table[matrix] = tuple(_stored(self.plain, factor) for factor in factors)
 
