@@ -14,6 +14,8 @@ import typer
 
 import nybble
 
+_WARM_UPS = 2  # a step is recorded on its second use
+
 
 def stream(port: int, body: dict) -> int:
     """Reads one streamed completion to its end, and returns its token count."""
@@ -35,6 +37,7 @@ def main(model: str, streams: int = 16, prompt: int = 16, tokens: int = 64, roun
 
     options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     llm = nybble.load(model, device, speculate=False, reuse_prefixes=False, max_sequences=streams)
+    llm.warm_up()
     prompts = [random.Random(seed).choices(range(llm.vocabulary_size), k=prompt) for seed in range(streams)]
     listener, ready = listen("127.0.0.1", 0), threading.Event()
     port = listener.getsockname()[1]
@@ -48,11 +51,11 @@ def main(model: str, streams: int = 16, prompt: int = 16, tokens: int = 64, roun
             "server": lambda: clients.submit(through_server, port, prompts, options).result(),
         }
         speeds = {name: [] for name in ways}
-        for _ in range(1 + rounds):  # the first is a warm-up
+        for _ in range(_WARM_UPS + rounds):
             for name, run in ways.items():
                 started = time.perf_counter()
                 speeds[name].append(run() / (time.perf_counter() - started))
-    medians = {name: statistics.median(values[1:]) for name, values in speeds.items()}
+    medians = {name: statistics.median(values[_WARM_UPS:]) for name, values in speeds.items()}
     print(json.dumps({**medians, "ratio": medians["server"] / medians["engine"]}))
 
 

@@ -154,6 +154,19 @@ def test_a_queued_step_is_one_upload_and_one_replay_ahead_of_the_host(tiny):
 
 
 @every_kind
+def test_a_warm_up_records_decode_steps_and_disturbs_no_request(tiny, architecture):
+    llm = load(tiny(architecture), queued=True, context=100, max_sequences=3, speculate=False)
+    running = llm.submit([1, 2], Sampling(max_tokens=30, **GREEDY))
+    llm.warm_up()
+    assert_greedy(tiny(architecture), running.result())
+    assert llm.stats().prompt_tokens == 2
+    llm.backend.log.clear()
+    llm.generate([[1], [2], [3]], max_tokens=1, top_k=0, top_p=1)
+    assert llm.backend.log == ["upload", "replay", "wait"]
+    assert_idle(llm)
+
+
+@every_kind
 def test_steps_that_mix_prompts_are_replayed(tiny, architecture):
     llm = load(tiny(architecture), queued=True, reuse_prefixes=False)
     for lengths in ((9, 1, 10), (1, 2, 3, 15), (20, 3)):

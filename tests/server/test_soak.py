@@ -21,6 +21,7 @@ def test_mixed_requests_under_preemption(model):
     shared = "the same start " * 3
     texts = [shared * (index % 2) + chance.randbytes(chance.randint(1, 20)).hex() for index in range(20)]
     with nybble.load(model, context=192, cache_tokens=512, deterministic=True) as llm, serving(llm) as served:
+        llm.warm_up()
         cases = []
         for text in texts:
             messages, length = [{"role": "user", "content": text}], chance.randint(4, 60)

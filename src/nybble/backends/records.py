@@ -15,8 +15,8 @@ Precision = Literal["fast", "bf16", "tf32", "f32"]
 Activation = Literal["silu", "gelu", "clamped"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_0", "q4_0", "iq4_nl"]
 
-# What the rows of a pick need: only their largest logit, a draw, or a draw after top-k or top-p.
-Picking = Literal["greedy", "weighted", "ranked"]
+# What the rows of a pick need, each kind with all before it: the largest logit, a draw, top-k, and top-p without top-k.
+Picking = Literal["greedy", "weighted", "ranked", "nucleus"]
 
 PAGE = 64  # tokens in a page of the KV cache
 CLAMP, CLAMPED_SLOPE = 7.0, 1.702

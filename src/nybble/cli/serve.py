@@ -80,6 +80,7 @@ def serve(
             lora=lora,
         ) as llm,
     ):
+        llm.warm_up()
         address, port = listener.getsockname()[:2]
         if api_key is None and not server.is_loopback(address):
             print("warning: anyone who can reach this address may use the model: see --api-key", file=sys.stderr)

@@ -22,6 +22,7 @@ from nybble.engine.sizing import Pace, Sizes
 from nybble.engine.step import Picks
 from nybble.errors import Error, ResourceError
 from nybble.models import Model
+from nybble.progress import progress
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """`submit`, `cancel`, `stats` and `close` are for any thread. All else happens on the engine's own."""
+    """The public methods are for any thread. All else happens on the engine's own."""
 
     def __init__(
         self,
@@ -77,13 +78,21 @@ class Engine:
 
     def submit(self, tasks: Sequence[Task]) -> None:
         """The tasks arrive together, so that the same call on an idle engine runs the same steps."""
-        with self._closing:
-            if self._is_closed:
-                raise Error("the model is closed")
-            self._inbox.put(partial(self._add, tasks))
+        self._post(partial(self._add, tasks))
 
     def cancel(self, task: Task) -> None:
         self._inbox.put(partial(self._finish, task, "cancelled"))
+
+    def warm_up(self) -> None:
+        """On a queued device, a kernel that is compiled in the middle of a batch would stall every request in it."""
+        steps = self._runner.rehearsals() if self._queued and not self._is_closed else []
+        with progress("Warming up", len(steps)) as advance:
+            for step in steps:
+                outcome: SimpleQueue[Error | None] = SimpleQueue()
+                self._post(partial(self._rehearse, *step, outcome.put))
+                if error := outcome.get():
+                    raise error
+                advance(1)
 
     def stats(self) -> Stats:
         scheduler, pools = self._scheduler, self._cache.pools
@@ -99,6 +108,12 @@ class Engine:
             self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _post(self, command: Callable[[], None]) -> None:
+        with self._closing:
+            if self._is_closed:
+                raise Error("the model is closed")
+            self._inbox.put(command)
 
     @torch.inference_mode()
     def _serve(self) -> None:
@@ -123,6 +138,14 @@ class Engine:
             self._scheduler.waiting.append(task)
             if task.wanted >= task.limit:
                 self._finish(task, "length")
+
+    def _rehearse(self, chunks: list[Chunk], draws: list[Draw], report: Callable[[Error | None], None]) -> None:
+        try:
+            self._land()
+            self._runner.launch(chunks, draws)
+            report(None)
+        except Exception as error:
+            report(_as_error(error))
 
     def _step(self) -> None:
         """On a queued device, launches the next step before it waits for the last, so that the device never idles."""

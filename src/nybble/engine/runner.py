@@ -9,6 +9,7 @@ from torch import Tensor
 from nybble.backends.records import PAGE, CacheType, Draw
 from nybble.engine.cache import pages_for
 from nybble.engine.job import Chunk, Job
+from nybble.engine.pool import SPARE
 from nybble.engine.sampler import picking_for
 from nybble.engine.sizing import Pace, Sizes
 from nybble.engine.step import Picks, Resident, Shape, Step, allocate_buffer
@@ -16,12 +17,13 @@ from nybble.models import Model
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96)  # then whole pages, so that padding fits in the spare one
 _RECORDED_ROWS = 16  # for one sequence: a recording keeps its logits
-_KEPT_STEPS = 64
+_KEPT_STEPS = 128
+_REHEARSED_TOKENS = 512  # longer steps need no other kernels
 
 
 class Runner:
     def __init__(self, model: Model, kv_type: CacheType, sizes: Sizes, pace: Pace, banned: Sequence[int]) -> None:
-        self._pace, self._most_sequences = pace, sizes.sequences
+        self._pace, self._sizes = pace, sizes
         self.state = model.allocate([pages + 1 for pages in sizes.pages], sizes.slots + 1, kv_type)
         tokens, sequences = _bucket(pace.chunk), _bucket(sizes.sequences) + 1
         buffer = allocate_buffer(model, Shape(tokens, sequences, tokens, _columns(sizes.context), tokens, False, None))
@@ -43,6 +45,17 @@ class Runner:
         self._last_rows = {chunk.job: end - 1 for chunk, end in zip(chunks, ends, strict=True)}
         return logits, step.download_picks()
 
+    def rehearsals(self) -> list[tuple[list[Chunk], list[Draw]]]:
+        """Steps in the spare page that compile the common kernels, and record the common decode steps."""
+        longest = min(self._sizes.context, self._pace.chunk, _REHEARSED_TOKENS)
+        job = Job([0] * longest, longest, 0)
+        job.tables = [[SPARE] * pages_for(longest) for _ in self._sizes.pages]
+        one, unfiltered = Chunk(job, 0, 1, 1), Draw(coldness=1)
+        batches = _sizes_up_to(min(self._sizes.sequences, self._pace.chunk))
+        steps = [([one] * size, [unfiltered] * size) for size in batches for _ in range(2)]
+        steps += [([Chunk(job, 0, size, 1)], [unfiltered]) for size in _sizes_up_to(longest)]
+        return steps + [([one], [draw]) for draw in (Draw(), Draw(1, top_k=1), Draw(1, top_p=0.5))]
+
     def _step_for(self, chunks: list[Chunk], draws: Sequence[Draw]) -> Step:
         lengths = [chunk.end - chunk.start for chunk in chunks]
         tokens, rows = sum(lengths), sum(chunk.rows for chunk in chunks)
@@ -56,24 +69,25 @@ class Runner:
         return (self._kept_step if 1 in (shape.sequences, shape.longest) else self._new_step)(shape)
 
     def _padded(self, shape: Shape) -> Shape:
-        tokens = _bucket(shape.tokens)
+        tokens, rows = _bucket(shape.tokens), shape.rows
         if shape.longest == 1:
-            return shape._replace(tokens=tokens, sequences=tokens, rows=shape.rows if shape.gathers else tokens)
-        if shape.sequences == 1:
-            sequences, rows = 1 + (tokens > shape.tokens), shape.rows
+            sequences = tokens
+        elif shape.sequences == 1:
+            sequences = 1 + (tokens > shape.tokens)
         else:  # a request joins a batch
             company = _power_of_four(shape.sequences)
-            sequences, rows = (
-                min(company, self._most_sequences) + 1,
-                shape.rows and min(max(company, shape.rows), tokens),
-            )
-        return shape._replace(
-            tokens=tokens, sequences=sequences, longest=tokens, rows=rows if shape.gathers else tokens
-        )
+            sequences, rows = min(company, self._sizes.sequences) + 1, rows and min(max(company, rows), tokens)
+        longest, rows = 1 if shape.longest == 1 else tokens, rows if shape.gathers else tokens
+        return shape._replace(tokens=tokens, sequences=sequences, longest=longest, rows=rows)
 
 
 def _bucket(count: int) -> int:
     return next((bucket for bucket in _BUCKETS if bucket >= count), pages_for(count) * PAGE)
+
+
+def _sizes_up_to(most: int) -> list[int]:
+    """One for each bucket."""
+    return sorted({min(_bucket(size), most) for size in range(1, most + 1)})
 
 
 def _columns(tokens: int) -> int:

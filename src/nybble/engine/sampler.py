@@ -79,7 +79,9 @@ class Sampler:
 
 def picking_for(draws: Sequence[Draw]) -> Picking:
     """The least that serves every row."""
-    if any(draw.top_k or draw.top_p < 1 for draw in draws):
+    if any(draw.top_p < 1 and not draw.top_k for draw in draws):
+        return "nucleus"
+    if any(draw.top_k for draw in draws):
         return "ranked"
     return "weighted" if any(draw.coldness for draw in draws) else "greedy"
 

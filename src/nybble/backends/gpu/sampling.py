@@ -1,8 +1,9 @@
 """Picks a token from each row of logits without sorting.
 
-After `_find_peaks`, for top-k and top-p, `_collect` lists the few tokens that may pass, and `_cut` searches that list
-for the lightest that does. `_weigh` sums what is kept, by blocks, and `_pick` finds a draw's block and then its token.
-Weights are summed as integers, so the order in which programs fill the list changes nothing.
+After `_find_peaks`, the filters become a cutoff, whose bits are searched for a hexadecimal digit at a time. With top-k,
+`_collect` lists the few tokens that may pass, and `_cut` searches that list. Top-p alone may keep most tokens, so
+`_narrow` goes over all of them for each digit. `_weigh` sums what is kept, by blocks, and `_pick` finds a draw's block
+and then its token. Weights are summed as integers, so the order in which programs run changes nothing.
 """
 
 from typing import Any, NamedTuple
@@ -20,8 +21,9 @@ from nybble.backends.gpu.vendor import await_inputs
 FULL_WEIGHT = tl.constexpr(records.FULL_WEIGHT)
 BLOCK = tl.constexpr(2048)
 _COLDNESS, _TOP_K, _TOP_P, _MIN_P, _UNIFORM, _FIELDS = map(tl.constexpr, range(len(records.Draw._fields) + 1))
-_LISTED, _MASS, _CUTOFF, _TALLIES = map(tl.constexpr, range(4))
-_LIGHTEST = tl.constexpr(0x3F800001)  # the bits of the float after 1; seven hexadecimal digits lead to FULL_WEIGHT
+_LISTED, _CUTOFF, _MASSES, _TALLIES = map(tl.constexpr, (0, 1, 16, 128))  # 16 masses for each digit
+_DIGITS = tl.constexpr(7)
+_LIGHTEST = tl.constexpr(0x3F800001)  # the bits of the float after 1; the digits lead from here to FULL_WEIGHT
 
 
 class Rows(NamedTuple):
@@ -46,11 +48,6 @@ def _row(first: tl.tensor, stride: tl.tensor) -> tl.tensor:
 @triton.jit
 def _setting(rows: Rows, FIELD: tl.constexpr) -> tl.tensor:
     return tl.load(_row(rows.draws, _FIELDS) + FIELD)
-
-
-@triton.jit
-def _is_ranked(rows: Rows) -> tl.tensor:
-    return (_setting(rows, _TOP_K) > 0) | (_setting(rows, _TOP_P) < 1)
 
 
 @triton.jit
@@ -92,25 +89,21 @@ def _find_peaks(rows: Rows, PTX: tl.constexpr) -> None:
         scan_part(logits, rows.columns, winners, None, PTX)
     else:
         scan_part(logits, rows.columns, winners, _row(rows.maxima, GROUPS), PTX)
-        tally = tl.arange(0, 4)
-        tl.store(_row(rows.tallies, _TALLIES) + tally, 0, tally < _TALLIES)
+        tl.store(_row(rows.tallies, _TALLIES) + tl.arange(0, _TALLIES), 0)
 
 
 @triton.jit
 def _collect(rows: Rows, PTX: tl.constexpr) -> None:
     await_inputs(PTX)
-    if _is_ranked(rows):
+    if _setting(rows, _TOP_K) > 0:
         top_k, weights = _setting(rows, _TOP_K), _block(rows, tl.program_id(1))
         # If there are k groups or more, k tokens reach the least of their maxima.
         maxima, floor = tl.load(_row(rows.maxima, GROUPS) + tl.arange(0, GROUPS)), -float("inf")
         for fold in tl.static_range(0, 5, 2):
             least = tl.min(tl.max(tl.reshape(maxima, (1 << fold, GROUPS >> fold)), 0))
             floor = tl.where(top_k <= GROUPS >> fold, least, floor)
-        # The tokens below this weight hold less than 1 - top_p of the total between them.
-        light = (1 - _setting(rows, _TOP_P)) * FULL_WEIGHT / rows.columns
-        passes = (weights >= tl.where(top_k > 0, _weights(rows, floor), light)) & (weights > 1)
+        passes = (weights >= _weights(rows, floor)) & (weights > 1)
         tallies, places = _row(rows.tallies, _TALLIES), tl.cumsum(passes.to(tl.int32), 0)
-        tl.atomic_add(tallies + _MASS, tl.sum(weights.to(tl.int64)), sem="relaxed")
         first = tl.atomic_add(tallies + _LISTED, tl.max(places).to(tl.int64), sem="relaxed")
         tl.store(_row(rows.listed, rows.columns) + first + places - 1, weights, passes)
 
@@ -127,28 +120,52 @@ def _measure(listed: tl.tensor, count: tl.tensor, bounds: tl.tensor, BY_WEIGHT: 
 
 
 @triton.jit
+def _bounds(bound: tl.tensor, digit: tl.tensor) -> tl.tensor:
+    return bound + (tl.arange(0, 16) << 24 - 4 * digit)
+
+
+@triton.jit
 def _search(listed: tl.tensor, count: tl.tensor, goal: tl.tensor, BY_WEIGHT: tl.constexpr) -> tl.tensor:
     """The bits of the highest bound whose measure reaches the goal, a digit at a time."""
     bound = tl.full((), _LIGHTEST, tl.int32)
-    for digit in range(7):
-        bounds = bound + (tl.arange(0, 16) << 24 - 4 * digit)
+    for digit in range(_DIGITS):
+        bounds = _bounds(bound, digit)
         bound = tl.max(tl.where(_measure(listed, count, bounds, BY_WEIGHT) >= goal, bounds, bound))
     return bound
 
 
 @triton.jit
+def _narrowed(rows: Rows, digits: tl.tensor) -> tl.tensor:
+    """The bound that the masses of the first `digits` digits lead to."""
+    tallies, digit, value = _row(rows.tallies, _TALLIES), tl.arange(0, 8)[:, None], tl.arange(0, 16)[None, :]
+    masses = tl.load(tallies + _MASSES + 16 * digit + value, digit < digits, -1)
+    reached = masses >= _share(tl.load(tallies + _MASSES), _setting(rows, _TOP_P))
+    return tl.sum(tl.max(tl.where(reached, value, 0) << tl.maximum(24 - 4 * digit, 0), 1)) + _LIGHTEST
+
+
+@triton.jit(do_not_specialize=["digit"])
+def _narrow(rows: Rows, digit: tl.tensor, PTX: tl.constexpr) -> None:
+    await_inputs(PTX)
+    if (_setting(rows, _TOP_K) == 0) & (_setting(rows, _TOP_P) < 1):
+        weights, bounds = _block(rows, tl.program_id(1))[None, :], _bounds(_narrowed(rows, digit), digit)
+        masses = tl.sum(tl.where(weights >= _as_float(bounds)[:, None], weights.to(tl.int64), 0), 1)
+        places = _row(rows.tallies, _TALLIES) + _MASSES + 16 * digit + tl.arange(0, 16)
+        tl.atomic_add(places, masses, masses > 0, sem="relaxed")
+
+
+@triton.jit
 def _cut(rows: Rows, PTX: tl.constexpr) -> None:
     await_inputs(PTX)
-    if _is_ranked(rows):
-        top_k, top_p, tallies = _setting(rows, _TOP_K), _setting(rows, _TOP_P), _row(rows.tallies, _TALLIES)
+    top_k, top_p, tallies = _setting(rows, _TOP_K), _setting(rows, _TOP_P), _row(rows.tallies, _TALLIES)
+    if top_k > 0:
         listed, count = _row(rows.listed, rows.columns), tl.load(tallies + _LISTED).to(tl.int32)
-        cutoff, total = tl.full((), _LIGHTEST, tl.int32), tl.load(tallies + _MASS)
-        if top_k > 0:
-            cutoff = _search(listed, count, top_k.to(tl.int32), False)
-            total = tl.max(_measure(listed, count, tl.zeros((16,), tl.int32) + cutoff, True))
+        cutoff = _search(listed, count, top_k.to(tl.int32), False)
         if top_p < 1:
+            total = tl.max(_measure(listed, count, tl.zeros((16,), tl.int32) + cutoff, True))
             cutoff = tl.maximum(cutoff, _search(listed, count, _share(total, top_p), True))
         tl.store(tallies + _CUTOFF, cutoff)
+    elif top_p < 1:
+        tl.store(tallies + _CUTOFF, _narrowed(rows, _DIGITS))
 
 
 @triton.jit
@@ -182,7 +199,7 @@ def pick(
     def scratch(width: int, dtype: torch.dtype, wanted: bool = True) -> Tensor | None:
         return logits.new_empty(count, width, dtype=dtype) if wanted else None
 
-    draws_any, ranks = picking != "greedy", picking == "ranked"
+    draws_any, ranks = picking != "greedy", picking in ("ranked", "nucleus")
     rows = Rows(
         logits, logits.stride(0), columns, draws,
         scratch(PARTS.value, torch.int64), scratch(blocks, torch.int64, draws_any),
@@ -191,6 +208,8 @@ def pick(
     )  # fmt: skip
     warps = 256 // target.warp
     target.launch(_find_peaks, (count, PARTS.value), rows, num_warps=warps)
+    for digit in range(_DIGITS.value) if picking == "nucleus" else ():
+        target.launch(_narrow, (count, blocks), rows, digit, num_warps=warps // 2)
     if ranks:
         target.launch(_collect, (count, blocks), rows, num_warps=warps)
         target.launch(_cut, (count,), rows, num_warps=2 * warps)

@@ -12,7 +12,7 @@ def pick(logits: Tensor, draws: Tensor, picking: Picking) -> tuple[Tensor, Tenso
         return peaks, likeliest
     coldness, top_k, top_p, min_p, uniform = draws[:, :, None].unbind(1)
     weights = ((logits - peaks[:, None]) * coldness).exp() * FULL_WEIGHT
-    if picking == "ranked":
+    if picking != "weighted":
         ranked = weights.sort(descending=True).values
         ranked = ranked.where(ranked >= ranked.gather(1, (top_k.long() - 1) % logits.shape[1]), 0)
         last = _reaching(ranked, top_p)
