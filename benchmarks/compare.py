@@ -75,11 +75,11 @@ class Programs:
         return {"pp" if row["n_prompt"] else "tg": statistics.median(row["samples_ts"]) for row in rows}
 
 
-def output_of(*command: object) -> str:
+def output_of(*command: object, channel: str = "stdout") -> str:
     result = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace")
     if result.returncode:
         sys.exit(f"{' '.join(result.args)} failed:\n{result.stderr[-2000:]}")
-    return result.stdout
+    return getattr(result, channel)
 
 
 def main(

@@ -1,4 +1,4 @@
-"""Writes a model of a real shape with random, valid weights and no vocabulary, for nybble and llama.cpp to time."""
+"""Writes a model of a real shape with random, valid weights, for nybble and llama.cpp to time."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -15,6 +15,7 @@ from nybble.formats import BY_NAME, Format, Plain, random_blocks
 from nybble.gguf import TensorInfo
 from nybble.models import tensors_for
 from nybble.quantizer.recipes import Recipe, find_recipe, plan
+from tests.support.vocabulary import vocabulary_metadata
 
 _POOL_BLOCKS = 4096
 _SLAB_BLOCKS = 262_147  # a prime above any row count, so that no two rows of a matrix are equal
@@ -89,10 +90,12 @@ SHAPES = {
 }
 
 
-def write_model(path: Path, shape: Shape, mix: str) -> None:
+def write_model(path: Path, shape: Shape, mix: str, vocabulary: bool = False) -> None:
     """`mix` is a recipe such as Q4_K_M, or one type for every layer matrix, with Q4_K embeddings and a Q6_K output."""
     recipe = _recipe(mix.upper())
     metadata = _metadata(shape) | {"general.file_type": recipe.file_type}
+    if vocabulary:
+        metadata |= vocabulary_metadata(shape.vocabulary)
     tensors = plan(recipe, metadata, _tensors(shape, metadata))
     rng = np.random.default_rng(0)
     gguf.write(path, metadata, tensors, (piece for tensor in tensors for piece in _data(tensor, shape, rng)))
@@ -170,11 +173,12 @@ def main(
     mix: Annotated[str, typer.Argument(help="A recipe such as Q4_K_M, or one type such as IQ4_XS.")],
     output: Path,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep only this many layers.")] = None,
+    vocabulary: Annotated[bool, typer.Option(help="Add a made-up vocabulary, so that it takes text.")] = False,
 ) -> None:
     """Write a model of a real shape with random weights."""
     if (shape := SHAPES.get(model.upper())) is None:
         raise typer.BadParameter(f"choose a model from {', '.join(SHAPES)}")
-    write_model(output, replace(shape, layers=layers or shape.layers), mix)
+    write_model(output, replace(shape, layers=layers or shape.layers), mix, vocabulary)
 
 
 if __name__ == "__main__":

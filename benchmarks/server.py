@@ -6,7 +6,9 @@ import random
 import statistics
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing import get_context
 
@@ -32,20 +34,27 @@ def through_server(port: int, prompts: list[list[int]], options: dict) -> int:
         return sum(pool.map(partial(stream, port), [streaming | {"prompt": prompt} for prompt in prompts]))
 
 
-def main(model: str, streams: int = 16, prompt: int = 16, tokens: int = 64, rounds: int = 5, device: str = "auto"):
+@contextmanager
+def serving(llm: "nybble.LLM", streams: int) -> Iterator[int]:
+    """The port of a server on loopback."""
     from nybble.server import Access, Limits, Server, listen  # the clients' process has no need of PyTorch
 
+    listener, ready = listen("127.0.0.1", 0), threading.Event()
+    server = Server(llm, Access(), Limits(sequences=streams), ready.set)
+    (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
+    ready.wait()
+    yield listener.getsockname()[1]
+    server.should_exit = True
+    thread.join()
+
+
+def main(model: str, streams: int = 16, prompt: int = 16, tokens: int = 64, rounds: int = 5, device: str = "auto"):
     options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     llm = nybble.load(model, device, speculate=False, reuse_prefixes=False, max_sequences=streams)
     llm.warm_up()
     prompts = [random.Random(seed).choices(range(llm.vocabulary_size), k=prompt) for seed in range(streams)]
-    listener, ready = listen("127.0.0.1", 0), threading.Event()
-    port = listener.getsockname()[1]
-    server = Server(llm, Access(), Limits(sequences=streams), ready.set)
-    threading.Thread(target=server.run, args=([listener],), daemon=True).start()
-    ready.wait()
 
-    with ProcessPoolExecutor(1, get_context("spawn")) as clients:
+    with serving(llm, streams) as port, ProcessPoolExecutor(1, get_context("spawn")) as clients:
         ways = {
             "engine": lambda: sum(len(each.tokens) for each in llm.generate(prompts, **options)),
             "server": lambda: clients.submit(through_server, port, prompts, options).result(),

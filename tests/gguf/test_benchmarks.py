@@ -1,10 +1,11 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import typer
 
-from benchmarks import compare
+from benchmarks import compare, interfaces
 from benchmarks.models import Shape, write_model
 from nybble import backends, gguf, models
 from tests.support.models import run
@@ -37,3 +38,11 @@ def test_side_by_side(tmp_path, capsys):
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| m ")]
     assert [row[1] for row in rows] == ["pp8@8", "tg4@8", "tg4x2"]
     assert all(float(speed.replace(",", "")) > 0 for row in rows for speed in row[2:4])
+
+
+@pytest.mark.skipif("NYBBLE_LLAMA_CPP_BIN" not in os.environ, reason="needs llama.cpp's binaries")
+def test_every_interface_is_timed(tmp_path, capsys):
+    write_model(tmp_path / "m.gguf", replace(DENSE, vocabulary=4096), "Q8_0", vocabulary=True)
+    interfaces.main(tmp_path / "m.gguf", Path(os.environ["NYBBLE_LLAMA_CPP_BIN"]), "7")
+    (row,) = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| m ")]
+    assert len(row) == 8 and all(float(figure.replace(",", "")) > 0 for figure in row[1:])
