@@ -20,6 +20,8 @@ from nybble.backends.records import Matrix, Projection, Routing
 
 ROTATED_BYTES = 300 << 20  # several times any GPU's cache
 EXPERT_SHAPE, TOP = (128, 768, 2048), 8
+SWEPT = ("Q4_K", "Q6_K", "IQ4_XS", "IQ2_XXS")
+LAST_OF_A_FORM = (1, 2, 4, 16, 32, 64, 128, 132, 192, 256, 512)  # one more token changes the regime or the tiles
 Row = dict[str, Any]
 
 
@@ -78,10 +80,13 @@ def report_experts(backend: Backend) -> None:
 
 
 def report_sweep(backend: Backend) -> None:
-    counts = [1, 2, 3, 4, 5, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 384]  # both sides of each change of tiles
-    rows = list(time_linear(backend, formats.named("Q4_K"), counts))
-    print("\n| Q4_K: tokens |", " | ".join(map(str, counts)), "|\n|---" + "|--:" * len(counts) + "|")
-    print("| us |", " | ".join(f"{row['us']:.0f}" for row in rows), "|")
+    counts = sorted({count + more for count in LAST_OF_A_FORM for more in (0, 1)})
+    print("\n| us for tokens |", " | ".join(map(str, counts)), "| largest step |")
+    print("|---" + "|--:" * (len(counts) + 1) + "|")
+    for name in SWEPT:
+        times = {row["tokens"]: row["us"] for row in time_linear(backend, formats.named(name), counts)}
+        step = max(times[count + 1] / times[count] for count in LAST_OF_A_FORM)
+        print(f"| {name} |", " | ".join(f"{us:.0f}" for us in times.values()), f"| {step:.2f} |", flush=True)
 
 
 def measure(
