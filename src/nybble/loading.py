@@ -106,7 +106,7 @@ def load(
         else:
             from nybble.devices import offload
 
-            weights = offload.load(header.file, setup, wishes)
+            weights = offload.load(header.file, setup, wishes).postponed()
 
         from nybble.engine.loop import Engine
         from nybble.llm import LLM

@@ -63,6 +63,13 @@ def test_multipliers_cost_no_operation(tmp_path):
     assert granite == llama
 
 
+@pytest.mark.parametrize("architecture", SETTINGS)
+def test_the_last_layer_can_be_left_to_the_logits(tmp_path, architecture):
+    model = load(tiny_model(tmp_path / "m.gguf", architecture))
+    assert len(model.postponed().late_layers) == (architecture != "gemma4")  # its last reads the step's embeddings
+    assert torch.equal(run(model.postponed(), TOKENS), run(model, TOKENS))
+
+
 def test_each_rope_is_computed_once(tmp_path):
     assert operations(load(tiny_model(tmp_path / "m.gguf", "gemma3", settings={"block_count": 6})))["rotations"] == 2
 

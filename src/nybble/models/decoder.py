@@ -52,6 +52,7 @@ class Decoder:
             embedding=embedding,
             embedding_scale=self.embedding_scale(),
             layers=layers,
+            late_layers=(),
             output_norm=self.input_norm("output_norm"),
             output=weights.completed("output", output, self.logit_scale()),
             logit_cap=self.settings.factor("final_logit_softcapping", 0),

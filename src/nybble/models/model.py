@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
@@ -12,7 +12,7 @@ from nybble import formats
 from nybble.backends import Backend
 from nybble.backends.records import PAGE, Batch, CacheType, Matrix, Norm, Projection, RecurrentState
 from nybble.errors import InputError
-from nybble.layers import Layer, State, Step
+from nybble.layers import FeedForward, Layer, Mixture, State, Step, within
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,6 +40,7 @@ class Model:
     embedding: Matrix
     embedding_scale: float
     layers: tuple[Layer, ...]
+    late_layers: tuple[Layer, ...]  # those that `logits` runs; see `postponed`
     output_norm: Norm
     output: Projection
     logit_cap: float  # 0 for none
@@ -57,8 +58,15 @@ class Model:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> [rows, vocabulary]"""
+        hidden = Step(self.backend, hidden, hidden, {}, State((), ())).through(self.late_layers, hidden)
         logits = self.backend.linear(hidden, [self.output], norm=self.output_norm)
         return self.backend.apply(self._capped, logits) if self.logit_cap else logits
+
+    def postponed(self) -> Model:
+        """A last layer that takes each token alone is left to `logits`, so that most of a prompt skips it."""
+        if not all(isinstance(part, FeedForward | Mixture) for part in within(self.layers[-1:], object)):
+            return self
+        return replace(self, layers=self.layers[:-1], late_layers=self.layers[-1:] + self.late_layers)
 
     def _capped(self, logits: Tensor) -> Tensor:
         return (logits / self.logit_cap).tanh_().mul_(self.logit_cap)
