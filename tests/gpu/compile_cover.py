@@ -48,6 +48,9 @@ class CompileOnly:
             compiled = self.kernel.warmup(*args, grid=grid, **options)
             assert compiled.metadata.shared <= self.shared_memory, (compiled.name, compiled.metadata.shared)
             print(compiled.name)
+            for arg in args:  # nothing ran, and the host may use an output as an index
+                if isinstance(arg, torch.Tensor):
+                    arg.zero_()
 
         return compile
 
