@@ -237,7 +237,10 @@ def _edges(book: Codebook) -> Candidates:
     clipping = 1 if len(codes) <= 8 else 0  # with few codes, it pays to cut off the extremes
     if "m" in book.format.fields:
         beyond = (np.linspace(-0.6, 0.6, 4) + 0.2 * clipping).tolist()
-        return tuple((-below, book.high + above) for below, above in product(beyond, beyond))
+        pairs = list(product(beyond, beyond))
+        if not has_shared(book.format):  # ggml only rounds these, so speed counts; the corners gain under 1%
+            pairs = [pair for pair in pairs if not set(pair) <= {beyond[0], beyond[-1]}]
+        return tuple((-below, book.high + above) for below, above in pairs)
     if isinstance(book.format.code, Grid):
         # A flat group needs the lowest level: the only one that every grid has a whole vector of.
         edges = ([] if book.shift else [book.low]) + [codes[-1] + (codes[-1] - codes[-2]) * i / 2 for i in range(-1, 3)]

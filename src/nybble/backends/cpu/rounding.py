@@ -45,9 +45,8 @@ def rounded(book: Codebook, x: Array, w: Array, line: Line) -> Iterator[tuple[Va
         return weight if line.offset is None else weight - line.offset
 
     if not isinstance(book.format.code, Grid):
-        for first in loop(0, book.format.group_size, 2):
-            for j in (first, first + 1):
-                yield j, *_nearest_code(book, centred(j), inverse)
+        for j in loop(book.format.group_size):
+            yield j, *_nearest_code(book, centred(j), inverse)
         return
     for first in loop(0, book.format.group_size, book.span):
         places = [first + j for j in range(book.span)]

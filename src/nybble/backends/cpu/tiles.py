@@ -110,9 +110,10 @@ class _Tile(Encoder):
             self._put(lines[index], line(*(options[index, i] for i in range(arity))))
         out = local(count, self.each.width)
         for group, own in self._groups():
+            moments = self._moments(group) if self.affine else None
             least, *kept = (Variable(constant(0, F32, WIDE)) for _ in range(1 + count))
             for index in loop(len(candidates)):
-                sums = self._sums(group, self._got(lines[index], own))
+                sums = self._sums(group, self._got(lines[index], own), moments)
                 error = sums.least_error(where) if refit else sums.rr
                 better = (error < least.value) | (index == 0)
                 values = error, *(options[index, i] for i in range(arity)), *sums
@@ -161,17 +162,27 @@ class _Tile(Encoder):
                 for place, piece in zip(self.places[i::count], pieces.split(count), strict=True):
                     out.array(dtype, 0, size)[place, Lanes(first, count)] = piece
 
-    def _sums(self, group: Value, line: Line) -> Sums:
-        totals, one = [Variable(constant(0, F32, WIDE)) for _ in range(5)], Variable(constant(0, F32))
+    def _moments(self, group: Value) -> tuple[Value, Value]:
+        """The sums of w, and of w * x."""
+        total = Variable(constant(0, F32, WIDE))
+        for j in loop(self.format.group_size):
+            total.value = fma(self.x[group, j, ALL], self.w[group, j], total.value)
+        return maths.total(self.w[group, Lanes(0, self.format.group_size)]), total.value
+
+    def _sums(self, group: Value, line: Line, moments: tuple[Value, Value] | None) -> Sums:
+        rr, rc, cc, codes = (Variable(constant(0, F32, WIDE)) for _ in range(4))
         for j, _, c in rounded(self.book, self.x[group], self.w[group], line):
             x, w = self.x[group, j, ALL], self.w[group, j]
             r = fma(-line.scale, c, x if line.offset is None else x - line.offset)
-            for total, (a, b) in zip(totals, [(r * w, r), (r * w, c), (c * w, c)], strict=False):
+            for total, a, b in ((rr, r * w, r), (rc, r * w, c), (cc, c * w, c)):
                 total.value = fma(a, b, total.value)
-            if self.affine:
-                for total, term in zip([*totals[3:], one], [r * w, c * w, w], strict=True):
-                    total.value += term
-        return Sums(*[total.value for total in [*totals, one]][: 6 if self.affine else 3])
+            if moments:
+                codes.value += c * w
+        if not moments:
+            return Sums(rr.value, rc.value, cc.value)
+        one, weights = moments  # a fifth sum in the loop would not fit AVX2's registers
+        errors = weights - line.offset * one - line.scale * codes.value
+        return Sums(rr.value, rc.value, cc.value, errors, codes.value, one)
 
     def _groups(self) -> Iterator[tuple[Value, Lanes]]:
         """A loop over the groups, with the lanes that each has in an `Each`."""
