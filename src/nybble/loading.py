@@ -131,7 +131,6 @@ def _shared(
 
     if seat.rank:
         ranks.follow(header.file, setup, seat)
-        raise SystemExit(0)
     return ranks.lead(header.file, setup, seat, resources, on_loss)
 
 

@@ -22,6 +22,7 @@ from nybble.errors import Error, ResourceError
 
 SILENCE = timedelta(seconds=15)  # a rank that says nothing for this long is taken for dead
 _PULSE_SECONDS = 0.25
+_ABORT_SECONDS = 2
 _FOR_EVER = timedelta(days=36500)
 _NOTE_BYTES = 4096
 _WORK, _PULSE, _NEVER = range(3)  # tags
@@ -164,8 +165,9 @@ class Group:
         for peer in self.peers:
             with suppress(RuntimeError):  # a time-out is Gloo's one way to fail all that is waiting
                 self._gloo.recv([torch.empty(1, device="cpu")], peer, _NEVER).wait(timedelta(milliseconds=1))
-        if self._nccl and isinstance(end, Lost):
-            self._nccl.abort()
+        if self._nccl:  # this stops its kernels at once, but returns only when no graph holds any
+            (aborter := threading.Thread(target=self._nccl.abort, daemon=True)).start()
+            aborter.join(_ABORT_SECONDS)
 
     def _pulse(self, is_leaving: bool) -> Error | None:
         """All ranks see the same notes, so they end in the same round."""
@@ -201,9 +203,8 @@ def _sum(shares: Iterable[Tensor]) -> Tensor:
 
 
 def _note(text: str) -> Tensor:
-    return torch.frombuffer(
-        bytearray(text.encode(errors="replace")[:_NOTE_BYTES].ljust(_NOTE_BYTES)), dtype=torch.uint8
-    )
+    data = text.encode(errors="replace")[:_NOTE_BYTES].ljust(_NOTE_BYTES)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def _text(note: Tensor) -> str:

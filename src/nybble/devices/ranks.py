@@ -1,14 +1,16 @@
 """Tensor parallelism. Rank 0 leads: it has the engine, and announces each step. The others follow with their parts."""
 
 import hashlib
+import os
 import socket
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache, partial
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -180,8 +182,8 @@ def _announce(group: Group, order: Tensor, *places: Tensor) -> Tensor:
 # Following
 
 
-def follow(file: gguf.File | str, setup: Setup, seat: Seat) -> None:
-    """Returns when the leader closes the model."""
+def follow(file: gguf.File | str, setup: Setup, seat: Seat) -> NoReturn:
+    """Exits when the leader closes the model."""
     _share_threads(setup, seat)
     group = Group(seat)
     group.on_loss = leave_soon
@@ -200,6 +202,10 @@ def follow(file: gguf.File | str, setup: Setup, seat: Seat) -> None:
                 state.copy_slot(*numbers[:2])
             else:
                 (kept_step if numbers[0] <= recorded else new_step)(*numbers).run(group)
+    if group.uses_nccl:  # Python's own exit may free NCCL before the graphs that use it, and then waits for ever
+        sys.stdout.flush()
+        os._exit(0)
+    sys.exit(0)
 
 
 class _Step:

@@ -23,7 +23,8 @@ def main(rank: int, path: str, folder: str, leader: int, setup: dict[str, object
             print(f"nybble: {error}", file=sys.stderr, flush=True)
             rmtree(folder, ignore_errors=True)
         os._exit(1)
-    os._exit(0)  # nothing is left to save, and the leader is waiting
+    except SystemExit:
+        os._exit(0)  # nothing is left to save, and the leader is waiting
 
 
 if __name__ == "__main__":
