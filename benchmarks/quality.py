@@ -1,17 +1,25 @@
-"""Quantises a model with llama-quantize and with nybble, and has llama-perplexity measure what each result lost."""
+"""What nybble's quantiser loses, and how long it takes, beside llama.cpp's."""
 
 import json
 import os
 import re
 import sys
 import tempfile
+import time
+import timeit
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from benchmarks.compare import LlamaFolder, output_of
+from benchmarks.ggml import Ggml
+from nybble import formats, gguf
+from nybble.encoding.rows import normalized, search_on
+from nybble.quantizer.importance import ImportanceMatrix
 
 METHODS = {"llama": "llama-quantize --imatrix", "imatrix": "nybble --imatrix", "calibrate": "nybble --calibrate"}
 
@@ -47,7 +55,7 @@ def measure(
             output_of(programs / "llama-imatrix", *common, "-m", model, "-f", calibration, "--no-ppl", "-o", imatrix)
             output_of(*scorer, "-m", model, "-f", unseen, "--chunks", chunks)
         for recipe, method in product(recipes.split(","), methods.split(",")):
-            ours = [sys.executable, "-m", "nybble", "quantize", model, out, recipe, "-t", threads, "--device", "cpu"]
+            ours = _quantize(model, out, recipe, threads)
             commands = {
                 "llama": [programs / "llama-quantize", "--imatrix", imatrix, model, out, recipe, threads],
                 "imatrix": [*ours, "--imatrix", imatrix],
@@ -60,6 +68,56 @@ def measure(
             kl, error = map(float, re.findall(r"Mean +KLD: +(\S+) \S+ +(\S+)", log)[0])
             row = {"model": model.stem, "recipe": recipe, "method": method, "bytes": Path(out).stat().st_size}
             print(json.dumps(row | {"kl": kl, "kl_error": error, "cpu_seconds": round(seconds, 1)}), flush=True)
+
+
+@app.command()
+def speed(
+    model: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="An F16 or BF16 GGUF file.")],
+    llama: LlamaFolder,
+    recipes: Annotated[str, typer.Option(help="A comma list.")] = "Q4_K_M,Q8_0",
+    imatrix: Annotated[Path | None, typer.Option(exists=True, dir_okay=False)] = None,
+    threads: Annotated[int, typer.Option("-t", "--threads", min=1)] = 1,
+) -> None:
+    """Print the wall time of each whole command on the CPU. nybble's first use of a type includes compiling it."""
+    option = ["--imatrix", imatrix] if imatrix else []
+    print("recipe     llama-quantize  nybble")
+    for recipe in recipes.split(","):
+        seconds = []
+        for is_ours in (False, True):
+            with tempfile.TemporaryDirectory() as folder:
+                out = f"{folder}/out.gguf"
+                theirs = [llama.resolve() / "llama-quantize", *option, model, out, recipe, threads]
+                command = _quantize(model, out, recipe, threads) + option if is_ours else theirs
+                seconds.append(timeit.timeit(partial(output_of, *command), number=1))
+        print(f"{recipe:10} {seconds[0]:14.2f} {seconds[1]:7.2f}", flush=True)
+
+
+@app.command()
+def encoders(
+    model: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="An F16 GGUF file.")],
+    tensor: Annotated[str, typer.Argument(help="A matrix whose rows 256 divides. Of experts, the first is used.")],
+    llama: LlamaFolder,
+    imatrix: Annotated[Path, typer.Option(exists=True, dir_okay=False)],
+) -> None:
+    """Print each format's importance-weighted squared error over ggml's, and one thread's nanoseconds a weight."""
+    file, search = gguf.open(model), search_on("cpu")
+    if (columns := ImportanceMatrix.read(imatrix).columns(file.tensors[tensor])) is None:
+        raise typer.BadParameter(f"{imatrix} has no entry for {tensor}")
+    w = columns[0]
+    x = file.data(tensor).view(np.float16).reshape(len(columns), -1, len(w))[0].astype(np.float32)
+    print("format   error ratio  ns, nybble  ns, ggml")
+    with Ggml(llama) as ggml:
+        for format in formats.QUANTIZED:
+            encode = partial(search.encode, format, x, normalized(w))
+            ours, theirs = encode(), np.empty((len(x), format.row_bytes(len(w))), np.uint8)
+            ggml("quantize_init", format.id)
+            their_encode = partial(ggml, "quantize_chunk", format.id, x.ctypes, theirs.ctypes, 0, *x.shape, w.ctypes)
+            ns = [
+                1e9 * timeit.timeit(call, timer=time.process_time, number=1) / x.size for call in (encode, their_encode)
+            ]
+            decoded = (formats.decode(format, data.reshape(-1, format.block_bytes)) for data in (ours, theirs))
+            errors = [(w * (weights.reshape(x.shape) - x) ** 2).sum() for weights in decoded]
+            print(f"{format.name:8} {errors[0] / errors[1]:11.3f} {ns[0]:11.1f} {ns[1]:9.1f}", flush=True)
 
 
 @app.command()
@@ -81,6 +139,10 @@ def chart(results: Annotated[Path, typer.Argument(exists=True, help="Lines from 
         axes.grid(which="both", alpha=0.2)
         axes.legend()
     figure.savefig(output)
+
+
+def _quantize(model: Path, out: str, recipe: str, threads: int) -> list[object]:
+    return [sys.executable, "-m", "nybble", "quantize", model, out, recipe, "-t", threads, "--device", "cpu"]
 
 
 def _children_seconds() -> float:
