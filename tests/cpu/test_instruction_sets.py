@@ -18,7 +18,7 @@ from tests.support.kernels import BOUNDS, REFERENCE, error, moved, randn, random
 # Between them: each kind of code, number of planes, group size, rule for scales and rule for offsets.
 COVER = ["Q1_0", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4", "IQ2_XS", "F16"]
 INSTRUCTIONS = {
-    "avx512-vnni": ["vpdpbusd", "vpshufb", "zmm"],
+    "avx512-vnni": ["vpdpbusd", "vpdpwssd", "vpshufb", "zmm"],
     "avx-vnni": ["{vex}\tvpdpbusd"],
     "avx2": ["vpmaddubsw"],
     "arm-dot": ["sdot", "tbl"],
@@ -34,7 +34,7 @@ def name_of(isa):
 def backend_for(isa):
     if not isa.runs_here():  # its tiles and its coding of activations, on this processor's instructions
         base = type(supported()[0])
-        traits = {"tile": isa.tile, "unsigned_weights": isa.unsigned_weights, "has_pairs": isa.has_pairs}
+        traits = {trait: getattr(isa, trait) for trait in ("tile", "unsigned_weights", "has_pairs", "has_words")}
         isa = type(f"Emulated{type(isa).__name__}", (base,), {**traits, "dot4": Isa.dot4})()
     return CpuBackend(torch.device("cpu"), isa=isa)
 
@@ -89,6 +89,18 @@ def test_the_largest_products_do_not_overflow(format):
     assert (gap.abs() <= 0.02 * weights.abs().sum(1) + 1e-9).all()
 
 
+@pytest.mark.parametrize("isa", supported(), ids=name_of)
+def test_the_largest_products_of_float_weights_do_not_overflow(isa):
+    """Rows and tokens that are level, that alternate, and that have one spike; with part of a unit at the end."""
+    signs, spike = 1 - 2 * (torch.arange(600) // 2 % 2), torch.eye(600)[2]
+    rows = torch.stack([torch.ones(600), -torch.ones(600), signs, spike, -spike, spike + 1e-3])
+    backend, x = backend_for(isa), torch.cat([rows, 1e20 * rows])
+    parts = [Projection(backend.store(rows.numpy().view(np.uint8), formats.named("F32"), (6, 600)))]
+    together = backend.linear(x, parts)
+    assert ((together - x @ rows.T).abs() <= 1e-3 * torch.outer(x.double().norm(dim=1), rows.norm(dim=1))).all()
+    assert torch.equal(torch.cat([backend.linear(token, parts) for token in x.split(1)]), together)
+
+
 @pytest.mark.parametrize("isa", FOREIGN, ids=name_of)
 def test_other_instruction_sets_compile_to_their_instructions(isa, monkeypatch, tmp_path):
     listings, optimized = [], compiler.optimized
@@ -104,7 +116,7 @@ def test_other_instruction_sets_compile_to_their_instructions(isa, monkeypatch, 
     monkeypatch.setattr(runtime.Program, "__call__", lambda program: None)
     never_run = type(f"NeverRun{type(isa).__name__}", (type(isa),), {"runs_here": lambda isa: True})()
     backend = CpuBackend(torch.device("cpu"), isa=never_run)
-    backend.linear(randn(9, 256), moved([Projection(random_matrix("IQ2_XS", 16, 256))], backend))
+    backend.linear(randn(9, 256), moved([Projection(random_matrix(it, 16, 256)) for it in ("IQ2_XS", "F16")], backend))
     mix(backend, "f16", [70])
     assert [word for word in INSTRUCTIONS[isa.name] if word not in "".join(listings)] == []
 

@@ -44,13 +44,30 @@ def test_offsets_past_four_gibibytes():
     assert torch.equal(CPU.linear(x, [Projection(stack)], routing=last_expert)[0], CPU.linear(x, [Projection(small)]))
 
 
-@pytest.mark.parametrize("outlier", [1, 40])
-@pytest.mark.parametrize(("format", "span"), [("Q8_0", 32), ("Q6_K", 256), ("IQ4_XS", 256), ("IQ2_XXS", 256)])
-def test_activations_are_no_coarser_than_ggmls(format, span, outlier):
-    """ggml rounds `span` activations to int8 under one scale."""
+@pytest.mark.parametrize("outlier", [1, 40, 10_000])
+@pytest.mark.parametrize("format", ["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "Q6_K", "IQ4_XS", "IQ2_XXS", "IQ3_XXS"])
+def test_activations_are_no_coarser_than_ggmls(format, outlier):
+    """ggml rounds a block of activations to int8 under one scale."""
     x, parts = randn(64, 1024), [Projection(random_matrix(format, 64, 1024))]
     x[:, 77] *= outlier
-    groups = x.view(-1, span)
+    groups = x.view(-1, formats.named(format).block_size)
     scales = groups.abs().amax(1, keepdim=True) / 127
     exact, ggml = (REFERENCE.linear(y, parts) for y in (x, ((groups / scales).round() * scales).view(x.shape)))
     assert error(CPU.linear(x, moved(parts, CPU)), exact) <= 1.001 * error(ggml, exact)
+
+
+@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+@pytest.mark.parametrize("format", ["F32", "F16", "BF16"])
+def test_float_weights_are_about_as_exact_as_float16_activations(format, size):
+    x, parts = size * randn(9, 1000), [Projection(random_matrix(format, 64, 1000))]
+    assert error(CPU.linear(x, moved(parts, CPU)), REFERENCE.linear(x, parts)) < 1e-7
+
+
+@pytest.mark.parametrize("weight", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_spoils_its_row_alone(weight):
+    dense = randn(20, 300)
+    dense[3, 290] = weight
+    matrix = CPU.store(dense.numpy().view(np.uint8), formats.named("F32"), (20, 300))
+    assert torch.equal(
+        CPU.linear(randn(6, 300), [Projection(matrix)]).isfinite(), (torch.arange(20) != 3).expand(6, 20)
+    )

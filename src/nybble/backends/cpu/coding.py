@@ -1,25 +1,25 @@
 """Activations in the form that a product reads.
 
-Each unit of 32 is a record. In the float coding that is the 32 numbers. Otherwise it is their codes, the steps between
-codes, and the sums that stand in for the weights' zero point (`starts`) and offsets (`sums`); all are relative to one
-scale for the token. Records are kept [chunks, tokens, units of a chunk], so a product that works through one chunk of
-K reads memory in order.
+Each unit of 32 is a record. Against float weights that is the 32 numbers. Otherwise it is their int8 codes, the steps
+between codes, and the sums that stand in for the weights' zero point (`starts`) and offsets (`sums`); all are relative
+to one scale for the token. Records are kept [chunks, tokens, units of a chunk], so a product that works through one
+chunk of K reads memory in order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import add
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nybble.backends.cpu import maths
+from nybble.backends.cpu import maths, words
 from nybble.backends.cpu.isa import Isa
-from nybble.backends.cpu.language import WIDE, Array, Lanes, Pointer, Record, Variable, loop, strips, when
+from nybble.backends.cpu.language import LINE, WIDE, Array, Lanes, Pointer, Record, Variable, loop, strips
 from nybble.backends.cpu.launch import Fixed, Launch
 from nybble.backends.cpu.panels import QUADS, groups_in, has_offsets
 from nybble.backends.cpu.runtime import empty
-from nybble.backends.cpu.values import F32, I8, I16, I32, Value, concat, constant, maximum, vector, where
+from nybble.backends.cpu.values import F32, I8, I16, I32, Value, concat, constant, maximum, minimum, where
 from nybble.backends.records import Norm, Precision
 from nybble.formats.layout import UNIT, Layout
 
@@ -35,7 +35,7 @@ class Coding(NamedTuple):
     unsigned  each int32 sum starts at -centre times the sum of its activations
     pairs     as unsigned, but a run of quads is first summed in two int16 lanes. The instruction that widens the lanes
               also multiplies them, so each has an integer step of its own, large enough to keep its sum in range
-    words     float weights and activations both become int16, each under a scale for the unit
+    words     float weights and activations as int16: see `words`
     """
 
     method: Literal["float", "signed", "unsigned", "pairs", "words"] = "float"
@@ -51,13 +51,17 @@ class Coding(NamedTuple):
         return {"float": UNIT, "words": UNIT // 2}.get(self.method, QUADS)
 
     @property
+    def has_codes(self) -> bool:
+        return self.cells == QUADS
+
+    @property
     def has_starts(self) -> bool:
         return self.method != "signed" and self.centre > 0
 
     @property
     def steps_at(self) -> int:
         """Two int16 for each run of pairs, or else one float32."""
-        return 4 * self.cells
+        return UNIT
 
     @property
     def starts_at(self) -> int:
@@ -69,12 +73,17 @@ class Coding(NamedTuple):
 
     @property
     def record_bytes(self) -> int:
-        return 4 * UNIT if self.method == "float" else self.sums_at + 4 * self.groups * self.offsets
+        return self.sums_at + 4 * self.groups * self.offsets if self.has_codes else 4 * self.cells
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a token's records for one chunk. Words have two numbers more."""
+        return self.chunk * self.record_bytes + LINE * (self.method == "words")
 
     @property
     def chunk(self) -> int:
         """Units of a panel that, decoded, take half of a first-level cache at most."""
-        return 16 if self.cells == QUADS else 8
+        return 16 if self.has_codes else words.UNITS
 
 
 class Encoded(NamedTuple):
@@ -98,8 +107,8 @@ def coding_for(isa: Isa, layout: Layout, precision: Precision) -> Coding:
 def encode(isa: Isa, x: Tensor, norm: Norm | None, coding: Coding) -> tuple[Encoded, Launch]:
     """[T, k, K] -> T * k tokens, and the launch that fills them."""
     tokens, chunks = x.shape[0] * x.shape[1], -(-x.shape[2] // (UNIT * coding.chunk))
-    records = empty(chunks, tokens, coding.chunk * coding.record_bytes, dtype=torch.uint8)
-    encoded = Encoded(records, None if coding.method == "float" else empty(tokens))
+    records = empty(chunks, tokens, coding.row_bytes, dtype=torch.uint8)
+    encoded = Encoded(records, empty(tokens) if coding.has_codes else None)
     return encoded, Launch(isa, _encode, tokens, x, norm, encoded, Fixed(coding))
 
 
@@ -111,50 +120,41 @@ def _encode(isa: Isa, token: Value, x: Array, norm: Record, encoded: Record, cod
         values: Value = row[part] if norm is None else row[part] * norm.weight[part]
         return values
 
-    if encoded.scales is not None:
-        # Compared as integers, NaN is the largest magnitude. So it reaches the scale, and from there every output.
-        bits = Variable(constant(0, I32, WIDE))
+    def record(unit: Value) -> Pointer:
+        start: Pointer = encoded.records[unit // coding.chunk, token].pointer
+        return start + unit % coding.chunk * coding.record_bytes
+
+    if coding.method == "words":
+        for first in loop(0, columns, coding.chunk * UNIT):
+            words.encode(weighted, first, minimum(first + coding.chunk * UNIT, columns), factor, record(first // UNIT))
+    elif coding.method == "float":
+        record((columns - 1) // UNIT).store(constant(0, F32, UNIT))
         for part in strips(columns):
-            bits.value = maximum(bits.value, maths.magnitude(weighted(part)).view(I32))
-        largest = maths.fold(bits.value, maximum)[0].view(F32)
-        encoded.scales[token] = largest / _RANGE * factor
-        factor = where(largest > 1e-32, _RANGE / largest, 0)
-
-    def in_record(unit: Value, mask: Value | None = None) -> tuple[Value, Pointer]:
-        record = encoded.records[unit // coding.chunk, token].pointer + unit % coding.chunk * coding.record_bytes
-        return weighted(Lanes(unit * UNIT, UNIT, mask)) * factor, record
-
-    # Each stage is a loop of its own, since a processor overlaps the turns of a short loop and not of a long one.
-    whole = columns // UNIT
-    for stage in _stages(coding):
-        for unit in loop(whole):
-            stage(*in_record(unit), coding)
-        if coding.cells > QUADS:  # only float weights have part of a unit
-            with when(columns % UNIT > 0):
-                stage(*in_record(whole, vector(range(UNIT), I32) < columns % UNIT), coding)
+            record(part.start // UNIT).store(weighted(part) * factor, at=4 * (part.start % UNIT))
+    else:
+        largest = _largest(map(weighted, strips(columns)))
+        encoded.scales[token], inverse = largest / _RANGE * factor, where(largest > 1e-32, _RANGE / largest, 0)
+        # Each stage is a loop of its own, since a processor overlaps the turns of a short loop and not of a long one.
+        lanes = [_choose_lane_steps, _round_lanes, *[_fit_lane_steps] * (coding.run == 2)]
+        for stage in [*(lanes if coding.method == "pairs" else [_choose_step, _round]), _add_up]:
+            for unit in loop(columns // UNIT):
+                stage(weighted(Lanes(unit * UNIT, UNIT)) * inverse, record(unit), coding)
 
 
-def _stages(coding: Coding) -> list[Callable[[Value, Pointer, Coding], None]]:
-    if coding.method == "float":
-        return [lambda values, record, _: record.store(values)]
-    if coding.method != "pairs":
-        return [_choose_step, _round, _add_up]
-    return [_choose_lane_steps, _round_lanes, *[_fit_lane_steps] * (coding.run == 2), _add_up]
+def _largest(parts: Iterable[Value]) -> Value:
+    """Compared as integers, NaN is the largest magnitude. So it reaches the scale, and from there every output."""
+    bits = Variable(constant(0, I32, WIDE))
+    for values in parts:
+        bits.value = maximum(bits.value, maths.magnitude(values).view(I32))
+    return maths.fold(bits.value, maximum)[0].view(F32)
 
 
 def _choose_step(values: Value, record: Pointer, coding: Coding) -> None:
-    magnitudes = maths.magnitude(values)
-    largest = maximum(maths.fold(magnitudes, maximum)[0], 1e-25)
-    if coding.method == "words":  # the codes' magnitudes add up to 2^16 at most, so that the products fit int32
-        step = maximum(largest * (1 / _INT16), maths.total(magnitudes) * (1 / (2**16 - UNIT)))
-    else:
-        step = largest * (1 / _INT8)
-    record.store(step, at=coding.steps_at)
+    record.store(maximum(maths.fold(maths.magnitude(values), maximum)[0], 1e-25) / _INT8, at=coding.steps_at)
 
 
 def _round(values: Value, record: Pointer, coding: Coding) -> None:
-    codes = maths.rounded(values * (1 / record.load(F32, at=coding.steps_at)))
-    record.store(codes.to(I16 if coding.method == "words" else I8))
+    record.store(maths.rounded(values * (1 / record.load(F32, at=coding.steps_at))).to(I8))
 
 
 def _choose_lane_steps(values: Value, record: Pointer, coding: Coding) -> None:

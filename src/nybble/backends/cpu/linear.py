@@ -12,7 +12,7 @@ from nybble.backends.cpu.compiler import address_of
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import Array, Lanes, Record, call, local, loop, scratch, strips, when
 from nybble.backends.cpu.launch import Launch
-from nybble.backends.cpu.panels import ROWS, grid_of, reorder_of
+from nybble.backends.cpu.panels import ROWS, VECTOR, grid_of, reorder_of
 from nybble.backends.cpu.runtime import empty, run
 from nybble.backends.cpu.values import I32, I64, Value, clamp, constant, fma, minimum, where
 from nybble.backends.records import CLAMP, CLAMPED_SLOPE, Activation, Norm, Precision, Projection, Routing
@@ -26,7 +26,7 @@ class _Product(NamedTuple):
     """A projection, with its activations and the routines that multiply them."""
 
     panels: Tensor  # [experts, panels, bytes]
-    grid: Tensor
+    grid: Tensor | None  # with words, a panel's scales take its place
     x: Encoded
     units: int
     chunk: int
@@ -62,7 +62,7 @@ def project(
             preparation.append(launch)
         return _Product(
             matrix.streams[0],
-            grid_of(matrix.format),
+            None if coding.method == "words" else grid_of(matrix.format),
             encoded[coding],
             -(-matrix.columns // UNIT),
             coding.chunk,
@@ -117,14 +117,16 @@ def _project(
         for member in loop(count):
             totals[member, Lanes()] = 0
         with when((count > 0) & (expert < stack)):
-            weights, grid, records = product.panels[expert, panel].pointer, product.grid.pointer, product.x.records
+            weights, records = product.panels[expert, panel].pointer, product.x.records
+            scales = weights + (product.panels.shape[2] - records.shape[0] * VECTOR)
+            table = scales if product.grid is None else product.grid.pointer
             direct = product.direct[0]
             for fewer, routine in enumerate(product.direct):
                 direct = where(count > fewer, routine, direct)
             for index in loop(records.shape[0]):
                 units = minimum(product.units - index * product.chunk, product.chunk)
                 operands = chunk, units, records[index].pointer, tokens.pointer, totals.pointer
-                call(direct, weights, grid, index * product.chunk, *operands)
+                call(direct, weights, table, index * product.chunk, *operands)
                 with when(count > products.DIRECT):
                     following = where(index + 1 < records.shape[0], 1, -index) * records.strides[0]
                     call(product.matmul, count, following, *operands)

@@ -2,17 +2,16 @@
 
 A panel is 16 rows, and a vector lane is a row, so no sum crosses lanes. Along K a panel is a run of blocks, each
 with the layout's four streams end to end. Streams are cut into cells of 1, 2 or 4 bytes, and the 16 rows' cells lie
-side by side: one load fetches a cell of every row.
+side by side: one load fetches a cell of every row. A panel of floats ends with the scales of `words`.
 """
 
 from collections.abc import Iterator
-from functools import cache, reduce
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nybble.backends.cpu import maths
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import LINE, Pointer
 from nybble.backends.cpu.values import (
@@ -25,9 +24,7 @@ from nybble.backends.cpu.values import (
     concat,
     fma,
     joined,
-    maximum,
     opaque,
-    size_of,
     where,
 )
 from nybble.formats import Format, Plain
@@ -38,7 +35,6 @@ QUADS = UNIT // 4
 VECTOR = 4 * ROWS  # bytes
 _AHEAD = 768  # bytes: about what memory delivers to a core in the time of one miss
 _REGION, _STREAMS = 1 << 15, 4  # memory delivers a seventh more to four streams than to one
-_WORD = 2**15 - 1
 _EACH_BYTE, _EACH_NIBBLE = 0x01010101, 0x11111111
 
 
@@ -79,7 +75,7 @@ class Unit:
         self.high = block + ROWS * low + within * (ROWS * layout.high_bytes)
         self.side = block + ROWS * (low + high) + within * (ROWS * layout.side_bytes)
         self.halves = block + ROWS * (low + high + side)
-        for part in ("codes", "scale", "offset", "_largest", "_inverse", "_half", "_field", "_grid_word", "_signs"):
+        for part in ("codes", "scale", "offset", "_half", "_field", "_grid_word", "_signs"):
             setattr(self, part, cache(getattr(self, part)))
         self.share = block_bytes // layout.block_units
         self.place = panel + index * self.share
@@ -117,15 +113,8 @@ class Unit:
         nibbles = word >> 4 * (quad % 2) & 15 * _EACH_BYTE
         return self.isa.lookup([code - less for code in layout.table], nibbles.view(I8))
 
-    def words(self, pair: int) -> Value:
-        """Two neighbouring float weights of each row, as int16 under `scale`."""
-        low, high = (fma(self.column(2 * pair + index), self._inverse(), maths.ROUNDER).view(I16) for index in (0, 1))
-        return concat([low, (high.view(I32) << 16).view(I16)])[[lane + lane % 2 * 2 * ROWS for lane in range(2 * ROWS)]]
-
     def scale(self, group: int) -> Value:
         layout = self.layout
-        if layout.kind == "float":
-            return self._largest() * (1 / _WORD)
         if not layout.s.count:
             return self._half(0) * layout.factor
         s = self._field(layout.s, group)
@@ -147,29 +136,14 @@ class Unit:
     def column(self, index: int) -> Value:
         """In float32, exactly as ggml decodes it."""
         layout, group = self.layout, index * groups_in(self.layout) // UNIT
+        if layout.dtype == "float32":
+            return _word(self.low, index).view(F32)
         if layout.kind == "float":
-            return self._float(self._bits(index))
+            convert = self.isa.from_half if layout.dtype == "float16" else from_bfloat
+            return convert(self.low.load(I16, ROWS, at=2 * ROWS * index))
         codes = self.codes(index // 4).view(I32) >> 8 * (index % 4) & 255
         weights = (codes.to(F32) - layout.zero) * self.scale(group)
         return weights + self.offset(group, layout.zero) if has_offsets(layout) else weights
-
-    def _bits(self, column: int) -> Value:
-        dtype = I32 if self.layout.dtype == "float32" else I16
-        return self.low.load(dtype, ROWS, at=size_of(dtype) * ROWS * column)
-
-    def _float(self, bits: Value) -> Value:
-        if bits.dtype == I32:
-            return bits.view(F32)
-        return self.isa.from_half(bits) if self.layout.dtype == "float16" else from_bfloat(bits)
-
-    def _largest(self) -> Value:
-        """Of the magnitudes of float weights. Compared as integers, NaN is larger than any."""
-        columns = (self._bits(column) for column in range(UNIT))
-        magnitudes = (bits & (1 << 8 * size_of(bits.dtype) - 1) - 1 for bits in columns)
-        return self.isa.settled(self._float(reduce(maximum, magnitudes)))
-
-    def _inverse(self) -> Value:
-        return _WORD / maximum(self._largest(), 1e-33)
 
     def _half(self, index: int) -> Value:
         return self.isa.from_half(self.halves.load(I16, ROWS, at=2 * ROWS * index))

@@ -12,12 +12,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from nybble.backends.cpu import products
+from nybble.backends.cpu import products, words
 from nybble.backends.cpu.coding import Coding
 from nybble.backends.cpu.compiler import address_of
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import Array, Lanes, Pointer, Record, call, local, loop, scratch, when
-from nybble.backends.cpu.launch import Launch
+from nybble.backends.cpu.launch import Fixed, Launch
 from nybble.backends.cpu.panels import ROWS, cell_widths, grid_of, reorder_of
 from nybble.backends.cpu.runtime import aligned_bytes, empty, run
 from nybble.backends.cpu.values import F32, I8, I16, I32, Value, minimum, size_of
@@ -43,8 +43,9 @@ class _Side(NamedTuple):
 
 def store(isa: Isa, data: npt.NDArray[Any], format: Format, shape: tuple[int, ...]) -> Matrix:
     """The one stream is uint8 [experts, panels, bytes]."""
-    block_bytes = ROWS * sum(reorder_of(format).layout.stream_bytes)
-    resident = prod(shape[:-2]), -(-shape[-2] // ROWS), _blocks(format, shape) * block_bytes
+    layout, count = reorder_of(format).layout, _blocks(format, shape)
+    scales_bytes = words.scales_bytes(count) if layout.kind == "float" else 0
+    resident = prod(shape[:-2]), -(-shape[-2] // ROWS), count * ROWS * sum(layout.stream_bytes) + scales_bytes
     stream = torch.from_numpy(aligned_bytes(prod(resident))).view(resident)
     if shape[-2] % ROWS:
         stream[:, -1] = 0
@@ -53,6 +54,8 @@ def store(isa: Isa, data: npt.NDArray[Any], format: Format, shape: tuple[int, ..
         if padding := -blocks.shape[1] % reorder_of(format).file_bytes:
             blocks = np.pad(blocks, [(0, 0), (0, padding)])
         _reorder(isa, format, np.ascontiguousarray(blocks), panels, forward=True)
+        if scales_bytes:
+            run(isa, [Launch(isa, words.store_scales, len(panels), Fixed(layout), panels, count)])
     return Matrix(format, shape, (stream,))
 
 
