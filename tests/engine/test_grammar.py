@@ -54,6 +54,8 @@ def test_drafts_obey_the_constraint(tiny, queued):
     [
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"properties": {"a": {"anyOf": [{"minimun": 3}]}}}}, "minimun"),
+        ({"json_schema": {"$ref": "#/examples/0", "examples": [{"$ref": "#/examples/0", "maximun": 3}]}}, "maximun"),
+        ({"json_schema": {"$ref": "#/nowhere/3"}}, "does not exist"),
         ({"json_schema": {"type": "string", "contentEncoding": "base64"}}, "contentEncoding"),
         ({"json_schema": {"type": "string", "format": "colour"}}, "colour"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),

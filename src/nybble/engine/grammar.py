@@ -1,7 +1,9 @@
 """Holds generation to a JSON schema, a regular expression or a grammar, through llguidance."""
 
 import json
+from functools import reduce
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
@@ -83,7 +85,7 @@ def _grammar(options: Sampling) -> str:
 
 def check_keywords(schema: Any) -> None:
     """Refuses the keywords that llguidance would not enforce: it passes over those that it has never heard of."""
-    pending = [schema]
+    pending, followed = [schema], set()
     while pending:
         part = pending.pop()
         if isinstance(part, list):
@@ -93,11 +95,22 @@ def check_keywords(schema: Any) -> None:
                 pending.append(value)
             elif keyword in _NAME_SCHEMAS:
                 pending += value.values() if isinstance(value, dict) else ()
+            elif keyword == "$ref" and isinstance(value, str) and value.startswith("#/") and value not in followed:
+                followed.add(value)  # it may point into an annotation
+                pending.append(reduce(_member, unquote(value).split("/")[1:], schema))
             elif keyword not in _LIMITS | _ANNOTATIONS and not keyword.startswith("x-"):
                 raise _refusal(f"the keyword {keyword!r} is not supported")
 
 
+def _member(holder: Any, name: str) -> Any:
+    """One step of a JSON pointer. None if it leads nowhere, which llguidance reports."""
+    if isinstance(holder, list):
+        return holder[int(name)] if name.isdecimal() and int(name) < len(holder) else None
+    return holder.get(name.replace("~1", "/").replace("~0", "~")) if isinstance(holder, dict) else None
+
+
 def _refusal(message: str) -> InputError:
+    message = message.partition(". Enable '")[0]  # advice about options that are not the caller's
     return InputError(f"the schema or grammar cannot be enforced: {' '.join(message.split()):.300}")
 
 

@@ -36,6 +36,7 @@ class Server(uvicorn.Server):
             create_app(self._service, access),
             log_level="warning",
             lifespan="off",
+            http="h11",  # httptools, which uvicorn would prefer, has no limit on the size of headers
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=10,  # outlasts the 5 s that OpenAI's client keeps a connection for
