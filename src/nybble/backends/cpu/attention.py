@@ -24,6 +24,7 @@ from nybble.backends.cpu.values import (
     external,
     maximum,
     minimum,
+    where,
 )
 from nybble.backends.records import PAGE, Attention, Batch, CacheType, KVCache
 
@@ -136,8 +137,12 @@ def _rotate(x: Value, rope: Record, token: Value) -> Value:
 
 def _attend(isa: Isa, task: Value, queries: Array, cache: list[Array], batch: Record, work: Record, out: Array) -> None:
     pages, sequences, group = work.pages, batch.starts.shape[0] - 1, queries.shape[1] // cache[0].shape[1]
-    # Sequences vary fastest, so that a run of tasks holds its part of a long prompt and no more.
-    sequence, share, kv_head = task % sequences, task // sequences % work.shares, task // sequences // work.shares
+
+    def parts(task: Value) -> tuple[Value, Value, Value]:
+        """Sequences vary fastest, so that a run of tasks holds its part of a long prompt and no more."""
+        return task % sequences, task // sequences % work.shares, task // sequences // work.shares
+
+    (sequence, share, kv_head), (next_sequence, _, next_head) = parts(task), parts(task + 1)
     start, first = batch.starts[sequence], share * work.share
     count = minimum((batch.starts[sequence + 1] - start) * group - first, work.share)
     rows, whole = Rows(pages.width), Lanes(0, pages.width)
@@ -156,9 +161,10 @@ def _attend(isa: Isa, task: Value, queries: Array, cache: list[Array], batch: Re
 
         last = rows.positions[count - 1] // PAGE
         for index in loop(maximum(rows.positions[0] - work.window + 1, 0) // PAGE, last + 1):
-            page, following = (batch.pages[sequence, at] for at in (index, minimum(index + 1, last)))
+            page, goes_on = batch.pages[sequence, index], index < last  # or else the next task's first page follows
+            following = batch.pages[where(goes_on, sequence, next_sequence), where(goes_on, index + 1, 0)]
             here = [pages.read(kind, cache[kind][page, kv_head].pointer) for kind in (KEYS, VALUES)]
-            ahead = [tensor[following, kv_head].pointer for tensor in cache]
+            ahead = [tensor[following, where(goes_on, kv_head, next_head)].pointer for tensor in cache]
             for row in loop(0, count, work.tile):
                 kind_of_tile(isa, work, rows, row, index * PAGE).visit(here, ahead)
 

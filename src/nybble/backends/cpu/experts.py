@@ -46,17 +46,18 @@ def _schedule(isa: Isa, task: Value, ids: Array, schedule: Record, inputs: Value
         for choice in loop(top):
             ends[expert_at(token, choice)] += 1
 
-    placed, filled = Variable(constant(0, I64)), Variable(constant(0, I64))
-    for expert in loop(experts + 1):
-        end = placed.value + ends[expert]
-        ends[expert] = placed.value
-        for _ in repeat(lambda: placed.value < end):  # noqa: B023 (called at once)
-            count = (end - placed.value) // ((end - placed.value + block - 1) // block)
-            for column, value in enumerate((expert, placed.value, count)):
-                blocks[filled.value, column] = value
-            placed.value += count
-            filled.value += 1
-    for unused in loop(filled.value, blocks.shape[0]):
+    # Blocks are filled from the last. With the empty ones first, the short runs of tasks at the end even out real work.
+    left, empty_blocks = Variable(tokens * top), Variable(blocks.shape[0])
+    for later in loop(experts + 1):
+        expert = experts - later
+        ends[expert] = start = left.value - ends[expert]
+        for _ in repeat(lambda: left.value > start):  # noqa: B023 (called at once)
+            count = (left.value - start) // ((left.value - start + block - 1) // block)
+            left.value -= count
+            empty_blocks.value -= 1
+            for column, value in enumerate((expert, left.value, count)):
+                blocks[empty_blocks.value, column] = value
+    for unused in loop(empty_blocks.value):
         for column in range(3):
             blocks[unused, column] = 0
 
