@@ -143,7 +143,7 @@ def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> 
 
 
 def _pick(resident: Resident, picking: Picking, logits: Tensor, draws: Tensor) -> Tensor:
-    tokens, peaks = resident.buffer[: _PICK_WORDS * len(logits)].split(2 * len(logits))
+    tokens, peaks = torch.split(resident.buffer[: _PICK_WORDS * len(logits)], 2 * len(logits))
     if len(resident.banned):
         logits = logits.index_fill(1, resident.banned, -torch.inf)
     resident.model.backend.pick(logits, draws, peaks.view(torch.float32), tokens.view(torch.int64), picking)

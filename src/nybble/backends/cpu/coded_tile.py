@@ -56,9 +56,9 @@ class CodedTile(Tile):
                 places = [values.numbers[first // WIDE + strip] for strip in range(strips)]
                 factors = [codes[member].pointer for member in self.members]
                 sums = self._products(places, factors, start // (2 * _UNROLLED) * _UNROLLED, (stop + 1) // 2)
-                for member, total in enumerate(sums):
-                    at = self.first + member, Lanes(first, WIDE * strips)
-                    self.rows.outputs[at] = fma(total, scales[member], self.rows.outputs[at] * self.decays[member])
+                for row, total in enumerate(sums):
+                    at = self.first + row, Lanes(first, WIDE * strips)
+                    self.rows.outputs[at] = fma(total, scales[row], self.rows.outputs[at] * self.decays[row])
 
     def _products(self, strips: list[Array], factors: list[Pointer], start: Value, stop: Value) -> list[Value]:
         """For each row's int16 factors: the sums, over a range of pairs, with the strips' levels [pairs, 16 * 2]."""

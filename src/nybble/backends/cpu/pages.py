@@ -184,7 +184,8 @@ class CodedPages(FloatPages):
         """The index of each number's level, and their float16 scale."""
         high, low = maths.fold(x, maximum)[0], maths.fold(x, minimum)[0]
         unit = where(high >= -low, high, low) / LEVELS[self.type][0]
-        steps, tries = x / where(unit != 0, unit, 1), []
+        steps = x / where(unit != 0, unit, 1)
+        tries: list[tuple[Value, ...]] = []
         for reach in REACHES:
             codes, levels = self._nearest(steps * reach)
             overlap = maths.total(steps * levels)

@@ -46,7 +46,7 @@ def packed(x: Tensor, type: CacheType) -> Tensor:
     """[..., D] -> rows of bytes. Each 32 quantised values are a scale, then the bits of their codes."""
     if type in FLOAT_TYPES:
         return x.to(FLOAT_TYPES[type]).contiguous().view(torch.uint8)
-    groups, table = x.unflatten(-1, (-1, 32)), x.new_tensor(LEVELS[type])
+    groups, table = torch.unflatten(x, -1, (-1, 32)), x.new_tensor(LEVELS[type])
     unit = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / table[0]
     steps = groups / unit.where(unit != 0, 1)
     codes = torch.stack([torch.bucketize(steps * reach, (table[1:] + table[:-1]) / 2) for reach in REACHES])
@@ -60,7 +60,7 @@ def packed(x: Tensor, type: CacheType) -> Tensor:
 def unpacked(rows: Tensor, type: CacheType) -> Tensor:
     if type in FLOAT_TYPES:
         return rows.view(FLOAT_TYPES[type]).float()
-    groups = rows.unflatten(-1, (-1, formats.named(type).block_bytes))
+    groups = torch.unflatten(rows, -1, (-1, formats.named(type).block_bytes))
     scale = groups[..., :2].view(torch.float16).float()
     codes = _regrouped(groups[..., 2:], 8, code_bits(type))
     return (scale.new_tensor(LEVELS[type])[codes] * scale).flatten(-2)
@@ -69,7 +69,7 @@ def unpacked(rows: Tensor, type: CacheType) -> Tensor:
 def _regrouped(numbers: Tensor, bits: int, new_bits: int) -> Tensor:
     places = torch.arange(8, device=numbers.device)
     stream = (numbers[..., None] >> places[:bits] & 1).flatten(-2)
-    return (stream.unflatten(-1, (-1, new_bits)) << places[:new_bits]).sum(-1)
+    return (torch.unflatten(stream, -1, (-1, new_bits)) << places[:new_bits]).sum(-1)
 
 
 def attention(
