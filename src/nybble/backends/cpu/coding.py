@@ -15,11 +15,11 @@ from torch import Tensor
 
 from nybble.backends.cpu import maths, words
 from nybble.backends.cpu.isa import Isa
-from nybble.backends.cpu.language import LINE, WIDE, Array, Lanes, Pointer, Record, Variable, loop, strips
+from nybble.backends.cpu.language import LINE, WIDE, Array, Lanes, Pointer, Record, Variable, loop, strips, when
 from nybble.backends.cpu.launch import Fixed, Launch
 from nybble.backends.cpu.panels import QUADS, groups_in, has_offsets
 from nybble.backends.cpu.runtime import empty
-from nybble.backends.cpu.values import F32, I8, I16, I32, Value, concat, constant, maximum, minimum, where
+from nybble.backends.cpu.values import F32, I8, I16, I32, Int, Value, concat, constant, maximum, minimum, where
 from nybble.backends.records import Norm, Precision
 from nybble.formats.layout import UNIT, Layout
 
@@ -120,7 +120,7 @@ def _encode(isa: Isa, token: Value, x: Array, norm: Record, encoded: Record, cod
         values: Value = row[part] if norm is None else row[part] * norm.weight[part]
         return values
 
-    def record(unit: Value) -> Pointer:
+    def record(unit: Int) -> Pointer:
         start: Pointer = encoded.records[unit // coding.chunk, token].pointer
         return start + unit % coding.chunk * coding.record_bytes
 
@@ -128,7 +128,8 @@ def _encode(isa: Isa, token: Value, x: Array, norm: Record, encoded: Record, cod
         for first in loop(0, columns, coding.chunk * UNIT):
             words.encode(weighted, first, minimum(first + coding.chunk * UNIT, columns), factor, record(first // UNIT))
     elif coding.method == "float":
-        record((columns - 1) // UNIT).store(constant(0, F32, UNIT))
+        with when(columns % UNIT > 0):
+            record(columns // UNIT).store(constant(0, F32, UNIT))
         for part in strips(columns):
             record(part.start // UNIT).store(weighted(part) * factor, at=4 * (part.start % UNIT))
     else:

@@ -14,19 +14,7 @@ from torch import Tensor
 
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import LINE, Pointer
-from nybble.backends.cpu.values import (
-    F32,
-    I8,
-    I16,
-    I32,
-    I64,
-    Value,
-    concat,
-    fma,
-    joined,
-    opaque,
-    where,
-)
+from nybble.backends.cpu.values import F32, I8, I16, I32, I64, Value, concat, fma, joined, opaque, where
 from nybble.formats import Format, Plain
 from nybble.formats.layout import BYTE_WISE, SIDE_START, UNIT, Layout, Reorder, Span, float_layout, reorder
 
@@ -64,7 +52,10 @@ def from_bfloat(bits: Value) -> Value:
 
 
 class Unit:
-    """32 columns of a panel. Each part is decoded once, where it is first asked for."""
+    """32 columns of a panel. Each part is decoded once, where it is first asked for.
+
+    Only grid formats use `grid`, and `indices`, which is room for the unit's.
+    """
 
     def __init__(self, isa: Isa, layout: Layout, panel: Pointer, grid: Pointer, indices: Pointer, index: Value) -> None:
         self.isa, self.layout, self.grid, self.indices = isa, layout, grid, indices

@@ -96,7 +96,7 @@ def matmul(
 
 
 def _row(coding: Coding, records: Pointer, tokens: Pointer, member: Int) -> Pointer:
-    return records + tokens.array(I32, 0)[member] * coding.row_bytes
+    return records + tokens.load(I32, at=4 * member).to(I64) * coding.row_bytes
 
 
 def _tile(

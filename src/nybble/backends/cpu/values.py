@@ -131,6 +131,7 @@ def splat(x: Value, lanes: int) -> Value:
 
 
 def joined(scalars: Sequence[Value]) -> Value:
+    """As the lanes of a vector."""
     lanes = typed(scalars[0].dtype, len(scalars))(ir.Undefined)
     for lane, scalar in enumerate(scalars):
         lanes = BUILDER.get().insert_element(lanes, scalar.ir, I32(lane))
