@@ -51,10 +51,11 @@ class Programs:
     device: str
     threads: int
     kv_type: str
+    repetitions: int
     hardware: dict[str, str] = field(default_factory=dict)
 
     def nybble(self, model: Path, work: Workload) -> Speeds:
-        sizes = ["-p", work.prompt, "--parallel", work.parallel or 1]
+        sizes = ["-p", work.prompt, "--parallel", work.parallel or 1, "-r", self.repetitions]
         settings = ["--device", self.device, "-t", self.threads, "-ctk", self.kv_type, "--json"]
         command = [sys.executable, "-m", "nybble", "bench", model]
         rows = json.loads(output_of(*command, *sizes, "-n", work.generate, "-d", work.depth, *settings))
@@ -69,8 +70,8 @@ class Programs:
             sizes = ["-c", context, "-npp", _BATCH_PROMPT, "-ntg", work.generate, "-npl", thrice]
             lines = output_of(self.llama / "llama-batched-bench", *settings, *sizes, "--output-format", "jsonl")
             return {"tg": statistics.median(json.loads(line)["speed_tg"] for line in lines.splitlines() if line)}
-        sizes = ["-p", work.prompt, "-n", work.generate, "-d", work.depth]
-        rows = json.loads(output_of(self.llama / "llama-bench", *settings, *sizes, "-r", 3, "-o", "json"))
+        sizes = ["-p", work.prompt, "-n", work.generate, "-d", work.depth, "-r", self.repetitions]
+        rows = json.loads(output_of(self.llama / "llama-bench", *settings, *sizes, "-o", "json"))
         self.hardware = {"CPU": rows[0]["cpu_info"], "GPU": rows[0]["gpu_info"], "llama.cpp": rows[0]["build_commit"]}
         return {"pp" if row["n_prompt"] else "tg": statistics.median(row["samples_ts"]) for row in rows}
 
@@ -90,10 +91,11 @@ def main(
     threads: Annotated[int, typer.Option("-t", "--threads", min=1)] = psutil.cpu_count(logical=False) or 1,
     kv_type: Annotated[str, typer.Option("-ctk", "--kv-type", help="The KV cache's type.")] = "f16",
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each program. The median is shown.")] = 3,
+    repetitions: Annotated[int, typer.Option("-r", "--repetitions", min=1, help="Timings in each turn.")] = 3,
 ) -> None:
     """Time nybble and llama.cpp side by side."""
     workloads = [Workload.parse(text.strip()) for text in tests.split(",")]
-    programs = Programs(llama.resolve(), device, threads, kv_type.lower())
+    programs = Programs(llama.resolve(), device, threads, kv_type.lower(), repetitions)
     print("| model | test | llama.cpp, tokens/s | nybble, tokens/s | ratio |\n|---|---|--:|--:|--:|")
     for model in models:
         for work in workloads:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_SILENCE = c.CFUNCTYPE(None, c.c_int, c.c_char_p, c.c_void_p)(lambda level, text, data: None)
+
 
 class _Arena(c.Structure):
     _fields_ = (("size", c.c_size_t), ("memory", c.c_void_p), ("no_alloc", c.c_bool))
@@ -21,6 +23,7 @@ class Ggml(ExitStack):
     def __init__(self, folder: Path, threads: int = 1) -> None:
         super().__init__()
         self.library = c.CDLL(str(next(folder.glob("libggml-cpu.*"))))
+        self("log_set", _SILENCE, 0)
         self.backend = self._owned("backend_free", self("backend_cpu_init"))
         self("backend_cpu_set_n_threads", self.backend, threads)
 
@@ -30,6 +33,7 @@ class Ggml(ExitStack):
         return function(*(c.c_int64(value) if isinstance(value, int) else value for value in arguments))
 
     def tensor(self, data: NDArray[Any], shape: tuple[int, ...], type: int = 0, buffer_type: int = 0) -> int:
+        """Or 0, if that type of buffer cannot multiply such weights."""
         context = self._context()
         tensor = self("new_tensor_4d", context, type, *[*reversed(shape), 1, 1, 1, 1][:4])
         self._allocate(context, buffer_type)
