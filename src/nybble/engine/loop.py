@@ -197,8 +197,8 @@ class Engine:
         return _Flight(chunks, picks, downloads)
 
     def _download(self, logits: Tensor) -> Callable[[], Tensor]:
-        """Without a queue they are on the host already, and are used before the next step overwrites them."""
-        return self._backend.download(logits) if self._queued else lambda: logits
+        """Without a queue, those on the host are used before the next step overwrites them."""
+        return self._backend.download(logits) if self._queued or not logits.is_cpu else lambda: logits
 
     def _blame_largest(self, chunks: list[Chunk], error: Error) -> None:
         """A step that fails, for want of memory say, ends one request. The others start again from what is sound."""

@@ -29,7 +29,8 @@ class Runner:
         buffer = allocate_buffer(model, Shape(tokens, sequences, tokens, _columns(sizes.context), tokens, False, None))
         self._new_step = partial(Step, Resident(model, self.state, buffer, buffer.new_tensor(banned).long()))
         # Recording costs a CPU next to nothing. A GPU's graph is not worth making for a shape that comes only once.
-        self._kept_step = lru_cache(_KEPT_STEPS)(partial(self._new_step, recorded_at=2 if pace.queued else 1))
+        recorded_at = 2 if pace.queued or not buffer.is_cpu else 1
+        self._kept_step = lru_cache(_KEPT_STEPS)(partial(self._new_step, recorded_at=recorded_at))
         self._last_rows: dict[Job, int] = {}
 
     def launch(self, chunks: list[Chunk], draws: Sequence[Draw]) -> tuple[Tensor, Callable[[], Picks] | None]:
