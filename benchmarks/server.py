@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import math
 import random
 import statistics
 import threading
@@ -51,7 +52,7 @@ def serving(llm: "nybble.LLM", streams: int) -> Iterator[int]:
 def main(model: str, streams: int = 16, prompt: int = 16, tokens: int = 64, rounds: int = 5, device: str = "auto"):
     options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     llm = nybble.load(model, device, speculate=False, reuse_prefixes=False, max_sequences=streams)
-    llm.warm_up()
+    llm.warm_up(math.inf)
     prompts = [random.Random(seed).choices(range(llm.vocabulary_size), k=prompt) for seed in range(streams)]
 
     with serving(llm, streams) as port, ProcessPoolExecutor(1, get_context("spawn")) as clients:

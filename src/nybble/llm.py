@@ -116,9 +116,9 @@ class LLM:
         self._run([reading(index, *self._prompts.joined(prompt, each)) for index, each in enumerate(continuations)])
         return scores
 
-    def warm_up(self) -> None:
-        """On a GPU, compiles and records the common steps now, so that no request waits for that."""
-        self._engine.warm_up()
+    def warm_up(self, seconds: float = 20) -> None:
+        """On a GPU, compiles and records the common steps now, for about that long at most."""
+        self._engine.warm_up(seconds)
 
     def stats(self) -> Stats:
         return self._engine.stats()

@@ -1,5 +1,6 @@
 """Whatever the schedule, a request gets the tokens that the model gives with no engine."""
 
+import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -156,8 +157,10 @@ def test_a_queued_step_is_one_upload_and_one_replay_ahead_of_the_host(tiny):
 @every_kind
 def test_a_warm_up_records_decode_steps_and_disturbs_no_request(tiny, architecture):
     llm = load(tiny(architecture), queued=True, context=100, max_sequences=3, speculate=False)
+    llm.warm_up(0)
+    assert not llm.backend.log
     running = llm.submit([1, 2], Sampling(max_tokens=30, **GREEDY))
-    llm.warm_up()
+    llm.warm_up(math.inf)
     assert_greedy(tiny(architecture), running.result())
     assert llm.stats().prompt_tokens == 2
     llm.backend.log.clear()

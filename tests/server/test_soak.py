@@ -1,6 +1,7 @@
 """Many clients on a small cache. NYBBLE_SOAK_ROUNDS=10 also checks that memory stays flat."""
 
 import gc
+import math
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ def test_mixed_requests_under_preemption(model):
     shared = "the same start " * 3
     texts = [shared * (index % 2) + chance.randbytes(chance.randint(1, 20)).hex() for index in range(20)]
     with nybble.load(model, context=192, cache_tokens=512, deterministic=True) as llm, serving(llm) as served:
-        llm.warm_up()
+        llm.warm_up(math.inf)
         cases = []
         for text in texts:
             messages, length = [{"role": "user", "content": text}], chance.randint(4, 60)

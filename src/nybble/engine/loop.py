@@ -1,10 +1,12 @@
 """The engine's thread: takes requests, launches steps, and hands out their results."""
 
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from queue import SimpleQueue
 from typing import NamedTuple, cast
 
@@ -83,14 +85,15 @@ class Engine:
     def cancel(self, task: Task) -> None:
         self._inbox.put(partial(self._finish, task, "cancelled"))
 
-    def warm_up(self) -> None:
+    def warm_up(self, seconds: float) -> None:
         """On a queued device, a kernel that is compiled in the middle of a batch would stall every request in it."""
         steps = self._runner.rehearsals() if self._queued and not self._is_closed else []
+        outcomes: SimpleQueue[Error | None] = SimpleQueue()
+        deadline = time.monotonic() + seconds
         with progress("Warming up", len(steps)) as advance:
-            for step in steps:
-                outcome: SimpleQueue[Error | None] = SimpleQueue()
-                self._post(partial(self._rehearse, *step, outcome.put))
-                if error := outcome.get():
+            for step in takewhile(lambda _: time.monotonic() < deadline, steps):
+                self._post(partial(self._rehearse, *step, outcomes.put))
+                if error := outcomes.get():
                     raise error
                 advance(1)
 

@@ -53,9 +53,9 @@ class Runner:
         job.tables = [[SPARE] * pages_for(longest) for _ in self._sizes.pages]
         one, unfiltered = Chunk(job, 0, 1, 1), Draw(coldness=1)
         batches = _sizes_up_to(min(self._sizes.sequences, self._pace.chunk))
-        steps = [([one] * size, [unfiltered] * size) for size in batches for _ in range(2)]
-        steps += [([Chunk(job, 0, size, 1)], [unfiltered]) for size in _sizes_up_to(longest)]
-        return steps + [([one], [draw]) for draw in (Draw(), Draw(1, top_k=1), Draw(1, top_p=0.5))]
+        steps = [([one], [draw]) for draw in (Draw(), Draw(1, top_k=1), Draw(1, top_p=0.5))]
+        steps += [([one] * size, [unfiltered] * size) for size in batches for _ in range(2)]
+        return steps + [([Chunk(job, 0, size, 1)], [unfiltered]) for size in _sizes_up_to(longest)]
 
     def _step_for(self, chunks: list[Chunk], draws: Sequence[Draw]) -> Step:
         lengths = [chunk.end - chunk.start for chunk in chunks]
