@@ -21,12 +21,26 @@ from tests.support.models import tiny_model
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "regime"),
-    [(1, None, "matvec"), (4, None, "matvec"), (5, None, "matmul"), (4096, None, "library"), (4096, 8, "matmul")],
+    ("tokens", "format", "shape", "regime"),
+    [
+        (1, "F16", (2048, 2048), "matvec"),
+        (2, "F16", (2048, 2048), "matmul"),
+        (4, "F32", (128, 2048), "matvec"),
+        (4, "Q4_K", (4096, 2048), "matvec"),
+        (5, "Q4_K", (64, 256), "matmul"),
+        (4096, "Q4_K", (64, 256), "library"),
+        (16, "Q4_K", (8, 64, 256), "matvec"),
+        (4096, "Q4_K", (8, 64, 256), "matmul"),
+    ],
 )
-def test_the_regime_follows_from_the_shape(tokens, experts, regime):
-    assert gpu().choose_regime(tokens, tokens, experts) == regime
-    assert gpu(deterministic=True).choose_regime(tokens, tokens, experts) == "matmul"
+def test_the_regime_follows_from_shape_and_format(tokens, format, shape, regime):
+    from nybble.backends.gpu.job import Job
+
+    x, out = torch.empty(tokens, shape[-1]), torch.empty(tokens, shape[-2])
+    routing = Routing(torch.empty(tokens, 1)) if len(shape) == 3 else None
+    job = Job(x, (Projection(random_matrix(format, *shape)),), out, None, None, None, routing)
+    assert gpu().choose_regime(job) == regime
+    assert gpu(deterministic=True).choose_regime(job) == "matmul"
 
 
 @pytest.mark.parametrize("portable", [False, pytest.param(True, marks=needs_card)], ids=["tuned", "portable"])

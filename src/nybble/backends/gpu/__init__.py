@@ -190,16 +190,19 @@ class GpuBackend(Backend):
         cached = module.memory_reserved(self.device) - module.memory_allocated(self.device)
         return int(module.mem_get_info(self.device)[0] + cached)
 
-    def choose_regime(self, tokens: int, visits: int, experts: int | None) -> Regime:
-        """`visits` is the number of output rows: a token's count for each expert that it visits."""
+    def choose_regime(self, job: Job) -> Regime:
         if self.regime or self.deterministic:
-            return self.regime or "matmul"
-        if experts:  # a matvec reads an expert again for each visit, mostly from the L2 cache
-            return "matvec" if tokens == 1 or visits <= 2 * experts else "matmul"
-        if tokens <= matvec.MOST_TOKENS:
-            return "matvec"
-        # The library follows PyTorch's global settings for float32, which are not ours to change.
-        return "library" if tokens >= LIBRARY_TOKENS and self._narrows and self.device.type != "xpu" else "matmul"
+            return "matmul" if job.routing and self.regime == "library" else self.regime or "matmul"
+        if job.routing:  # a matvec reads an expert again for each visit, mostly from the L2 cache
+            few = len(job.routing.ids) == 1 or len(job.out) <= 2 * job.projections[0].matrix.shape[0]
+            return "matvec" if few else "matmul"
+        if len(job.out) <= matvec.MOST_TOKENS:
+            return "matmul" if self._narrows and matvec.rereads(job, self.precision == "fast") else "matvec"
+        return (
+            "library"
+            if self._suits_library(len(job.out)) and not matmul.outruns_library(job, self.target)
+            else "matmul"
+        )
 
     def _multiply(
         self,
@@ -219,11 +222,10 @@ class GpuBackend(Backend):
         return out.view(*routing.ids.shape, columns) if routing else out
 
     def _run(self, job: Job) -> None:
-        tokens = len(job.routing.ids if job.routing else job.out)
-        regime = self.choose_regime(tokens, len(job.out), job.projections[0].matrix.shape[0] if job.routing else None)
+        regime, tokens = self.choose_regime(job), len(job.out)
         if regime == "matvec":
             matvec.run(job, self.target, self.precision == "fast")
-        elif regime == "library" and not job.routing and (self.regime or not matmul.outruns_library(job, self.target)):
+        elif regime == "library":
             library.run(job, self.target, self)
         elif not job.routing and (most := matmul.whole_tiles(tokens)) < tokens:
             self._run(job.of_tokens(slice(most)))
@@ -241,7 +243,13 @@ class GpuBackend(Backend):
         return WeakKeyDictionary()
 
     def _expands(self, tokens: int, dtype: torch.dtype) -> bool:
-        return dtype == self.target.narrow and self.choose_regime(tokens, tokens, None) == "library"
+        return dtype == self.target.narrow and self._suits_library(tokens)
+
+    def _suits_library(self, tokens: int) -> bool:
+        if self.regime or self.deterministic:
+            return self.regime == "library"
+        # The library follows PyTorch's global settings for float32, which are not ours to change.
+        return tokens >= LIBRARY_TOKENS and self._narrows and self.device.type != "xpu"
 
     @property
     def _narrows(self) -> bool:

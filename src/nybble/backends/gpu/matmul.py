@@ -199,10 +199,12 @@ def whole_tiles(tokens: int) -> int:
 
 
 def outruns_library(job: Job, target: Target) -> bool:
-    """Up to four tiles of tokens, if the weights are cheap to decode and have rows enough to fill the device."""
-    rows = sum(p.matrix.rows for p in job.projections)
-    cheap = all(layout_of(p.matrix.format).kind == "integer" and is_small(p.matrix.format) for p in job.projections)
-    return target.ptx == 90 and cheap and rows >= 64 * target.processors and len(job.out) <= 4 * MOST_TOKENS
+    """For a few tiles of tokens, if there are rows to fill the device. Cheap decoding keeps it ahead for longer."""
+    formats, rows = [p.matrix.format for p in job.projections], sum(p.matrix.rows for p in job.projections)
+    if target.ptx != 90 or rows < 64 * target.processors or any(layout_of(each).low_bytes > 16 for each in formats):
+        return False
+    cheap = all(layout_of(each).kind == "integer" and is_small(each) for each in formats)
+    return len(job.out) <= (4 if cheap else 2.5) * MOST_TOKENS
 
 
 def run(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> None:
@@ -217,10 +219,11 @@ def run(job: Job, target: Target, dtype: torch.dtype, operands: str, determinist
         shape = (len(arrivals), splits, len(job.parts[0]), tiles.rows, tiles.tokens)
         meeting = Splits(job.x.new_empty(shape, dtype=torch.float32), arrivals)
 
-    counters = meeting and meeting.arrivals
-    x = normalize(target, job.x, job.norm, dtype, interleave_to=tiles.padded_columns, counters=counters)
-    copier = TensorDescriptor.from_tensor(x, [tiles.tokens, CHUNK]) if tiles.tokens == MOST_TOKENS else None
-    parts, io = part_arguments(job, programs), io_argument(job._replace(x=x, norm=None))
+    copied = tiles.tokens == MOST_TOKENS  # in whole tiles: the copy engine is slow to fill in rows past the end
+    padded = grid[1] * tiles.tokens if copied else len(job.x), tiles.padded_columns
+    x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, counters=meeting and meeting.arrivals)
+    copier = TensorDescriptor.from_tensor(x, [tiles.tokens, CHUNK]) if copied else None
+    parts, io = part_arguments(job, programs), io_argument(job._replace(x=x[: len(job.x)], norm=None))
     target.launch(
         _matmul, grid, parts, io, copier, schedule, meeting,
         len(parts), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages, resident=tiles.resident,

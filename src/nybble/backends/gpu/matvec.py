@@ -20,6 +20,7 @@ from nybble.backends.gpu.weights import is_small, layout_of, units_of
 from nybble.formats.layout import UNIT
 
 MOST_TOKENS = 4
+_FEW_BYTES = 4 << 20  # such as a router's
 # Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits, quicker than a conversion.
 ROUNDER = tl.constexpr(12582912.0)
 
@@ -40,9 +41,18 @@ class Tiling:
         return ceil_div(self.columns, UNIT)
 
 
+def _takes_int8(job: Job, quantize_activations: bool) -> bool:
+    return quantize_activations and all(layout_of(p.matrix.format).kind != "float" for p in job.projections)
+
+
+def rereads(job: Job, quantize_activations: bool) -> bool:
+    """Only int8 activations share a pass over the weights. More passes matter unless the weights are few."""
+    large = sum(p.matrix.nbytes for p in job.projections) > _FEW_BYTES
+    return large and len(job.out) > 1 and not job.routing and not _takes_int8(job, quantize_activations)
+
+
 def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
-    matrix, layouts = job.projections[0].matrix, [layout_of(p.matrix.format) for p in job.projections]
-    int8 = quantize_activations and all(layout.kind != "float" for layout in layouts)
+    matrix, int8 = job.projections[0].matrix, _takes_int8(job, quantize_activations)
     tokens = min(power_of_two(len(job.out)), MOST_TOKENS) if int8 and not job.routing else 1
     units = max(8, power_of_two(units_of(matrix)))
     # Depth saves sums across threads, as far as the registers go: a unit's activations take 10 as int8, 32 as floats.

@@ -46,15 +46,15 @@ def normalize(
     dtype: torch.dtype = torch.float32,
     *,
     residual: Tensor | None = None,
-    interleave_to: int | None = None,
+    interleave_to: tuple[int, int] | None = None,
     counters: Tensor | None = None,
 ) -> Tensor:
     """norm(x) + residual, for x [T, K].
 
-    `interleave_to` pads each row with zeros to that length, and within each CHUNK has the four units take turns, two
-    values at a time. `counters` is cleared on the way, which saves the next kernel a launch.
+    `interleave_to` is a larger shape, with zeros in its spare columns and its spare rows unwritten. Within each CHUNK
+    the four units then take turns, two values at a time. `counters` is cleared on the way, which saves a launch.
     """
-    out = torch.empty((len(x), interleave_to or x.shape[1]), dtype=dtype, device=x.device)
+    out = torch.empty(interleave_to or x.shape, dtype=dtype, device=x.device)
     block = power_of_two(out.shape[1]) if norm else 2048
     target.launch(
         _normalize, (len(x), ceil_div(out.shape[1], block)),
