@@ -15,9 +15,9 @@ from torch import Tensor
 from nybble.backends.cache_codes import FLOAT_TYPES, rotation_size
 from nybble.backends.gpu import cache as paged
 from nybble.backends.gpu import heads, softmax
-from nybble.backends.gpu.decode import Streams
 from nybble.backends.gpu.heads import Geometry, Inputs, cache_row, heads_argument
 from nybble.backends.gpu.softmax import LOG2_E, Outputs, first_rows, repeated
+from nybble.backends.gpu.streams import Streams
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import PAGE, Attention, Batch, KVCache

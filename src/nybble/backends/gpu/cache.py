@@ -8,7 +8,7 @@ from nybble import formats
 from nybble.backends import cache_codes
 from nybble.backends.cache_codes import FLOAT_TYPES
 from nybble.backends.gpu import decode
-from nybble.backends.gpu.decode import Streams
+from nybble.backends.gpu.streams import Streams, load_units
 from nybble.backends.gpu.tuples import stack
 from nybble.backends.gpu.vendor import opaque
 from nybble.backends.gpu.weights import as_argument, empty_streams
@@ -47,7 +47,7 @@ def load_rows(
     else:
         UNITS: tl.constexpr = SIZE // 32
         unit = tl.arange(0, PADDED // 32)[:, None]
-        loaded = decode.load_units(rows, first * UNITS, row[None, :] * UNITS + unit, 0, live[None, :] & (unit < UNITS))
+        loaded = load_units(rows, first * UNITS, row[None, :] * UNITS + unit, 0, live[None, :] & (unit < UNITS))
     return loaded
 
 

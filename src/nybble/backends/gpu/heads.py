@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nybble.backends import records
 from nybble.backends.gpu.cache import store_rows
-from nybble.backends.gpu.decode import Streams
 from nybble.backends.gpu.hadamard import transformed
+from nybble.backends.gpu.streams import Streams
 from nybble.backends.gpu.target import power_of_two
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Norm

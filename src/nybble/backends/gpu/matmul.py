@@ -13,9 +13,9 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends.gpu import decode, experts
-from nybble.backends.gpu.decode import Streams
 from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, owns, part_arguments
 from nybble.backends.gpu.norm import CHUNK, normalize
+from nybble.backends.gpu.streams import Streams, load_units
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.tuples import stack
 from nybble.backends.gpu.vendor import await_inputs, drain_dots
@@ -92,7 +92,7 @@ def _load_turn(part: Part, first_row: tl.tensor, rows: tl.tensor, turn: tl.tenso
         live = thread_row + held_row < rows
         if T.units % (4 * T.depth):
             live &= (turn * T.depth + chunk) * 4 + unit < T.units
-        chunks += ([decode.load_units(f.w, first, place, held_row * T.units + 4 * chunk, live) for f in part.factors],)
+        chunks += ([load_units(f.w, first, place, held_row * T.units + 4 * chunk, live) for f in part.factors],)
     return chunks
 
 

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu import decode
-from nybble.backends.gpu.decode import Streams
+from nybble.backends.gpu.codes import quads
 from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, owns, part_arguments
+from nybble.backends.gpu.streams import Streams, load_units
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.tuples import unstack
 from nybble.backends.gpu.vendor import await_inputs, dot4
@@ -108,7 +109,7 @@ def _products(
         for i in tl.static_range(32):
             total += values[i] * x[i]
     else:
-        codes = decode.quads(w, units, PTX)
+        codes = quads(w, units, PTX)
         GROUPS: tl.constexpr = decode.groups_in_unit(L)
         for group in tl.static_range(GROUPS):
             dot: tl.tensor = 0
@@ -131,7 +132,7 @@ def _load_rows(
 ) -> tl.tuple:
     row = tl.arange(0, T.rows)[None, :, None, None]
     live = (row < count) & (lane + held < T.units)
-    return [decode.load_units(f.w, first * T.units, row * T.units + lane, held, live) for f in part.factors]
+    return [load_units(f.w, first * T.units, row * T.units + lane, held, live) for f in part.factors]
 
 
 @triton.jit

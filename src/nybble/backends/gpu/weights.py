@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.gpu.decode import Constant, Streams, load_units, weights
+from nybble.backends.gpu.decode import weights
+from nybble.backends.gpu.streams import Constant, Streams, load_units
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.tuples import stack
 from nybble.backends.gpu.vendor import await_inputs
