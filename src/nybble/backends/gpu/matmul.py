@@ -128,7 +128,7 @@ def _meet(totals: tl.tuple, splits: Splits, ROWS: tl.constexpr, TOKENS: tl.const
 
 @triton.jit
 def _multiply_part(
-    part: Part, io: Io, copier: tl.tensor, schedule: experts.Schedule, splits: Splits,
+    part: Part, io: Io, copier: tl.tensor, schedule: experts.Schedule, splits: Splits, tokens: tl.tensor,
     ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = T.rows
@@ -137,7 +137,7 @@ def _multiply_part(
     begin, end = tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, T.turns)
     if schedule is None:
         expert, rows, first = tl.zeros((), tl.int64), part.rows, tl.program_id(1) * T.tokens
-        count = io.outputs - first
+        count = tokens - first
         output = first + slot
     else:
         await_inputs(PTX)
@@ -181,15 +181,15 @@ def _multiply_part(
             tl.store(io.out + output.to(tl.int64) * io.out_stride + column, y, live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _matmul(
-    parts: tl.tuple, io: Io, copier: tl.tensor, schedule: experts.Schedule, splits: Splits,
+    parts: tl.tuple, io: Io, copier: tl.tensor, schedule: experts.Schedule, splits: Splits, tokens: tl.tensor,
     PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tiles of rows of all parts, tiles of tokens, splits)."""
     for i in tl.static_range(PARTS):
         if owns(parts[i]):
-            _multiply_part(parts[i], io, copier, schedule, splits, ACTIVATION, T, PTX)
+            _multiply_part(parts[i], io, copier, schedule, splits, tokens, ACTIVATION, T, PTX)
 
 
 def whole_tiles(tokens: int) -> int:
@@ -223,8 +223,9 @@ def run(job: Job, target: Target, dtype: torch.dtype, operands: str, determinist
     padded = grid[1] * tiles.tokens if copied else len(job.x), tiles.padded_columns
     x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, counters=meeting and meeting.arrivals)
     copier = TensorDescriptor.from_tensor(x, [tiles.tokens, CHUNK]) if copied else None
-    parts, io = part_arguments(job, programs), io_argument(job._replace(x=x[: len(job.x)], norm=None))
+    # The count of tokens goes apart, as Triton compiles a tuple again for each divisibility of its numbers.
+    io = io_argument(job)._replace(x=x, x_stride=None, norm=None, eps=None, outputs=None)
     target.launch(
-        _matmul, grid, parts, io, copier, schedule, meeting,
-        len(parts), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages, resident=tiles.resident,
+        _matmul, grid, part_arguments(job, programs), io, copier, schedule, meeting, len(job.out),
+        len(programs), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages, resident=tiles.resident,
     )  # fmt: skip
