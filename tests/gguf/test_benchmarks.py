@@ -33,10 +33,10 @@ def test_a_workload_that_cannot_be_compared_is_refused(text):
 def test_side_by_side(tmp_path, capsys):
     write_model(tmp_path / "m.gguf", DENSE, "Q8_0")
     compare.main(
-        [tmp_path / "m.gguf"], Path(os.environ["NYBBLE_LLAMA_CPP_BIN"]), "pp8+tg4@8,tg4x2", threads=1, rounds=1
+        [tmp_path / "m.gguf"], Path(os.environ["NYBBLE_LLAMA_CPP_BIN"]), "pp512+tg4@8,tg4x2", threads=1, rounds=1
     )
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| m ")]
-    assert [row[1] for row in rows] == ["pp8@8", "tg4@8", "tg4x2"]
+    assert [row[1] for row in rows] == ["pp512@8", "tg4@8", "tg4x2"]
     assert all(float(speed.replace(",", "")) > 0 for row in rows for speed in row[2:4])
 
 
