@@ -39,8 +39,8 @@ def normalize(format: Format, blocks: Array, constant: Constant = np.asarray) ->
 def denormalize(format: Format, blocks: Array, constant: Constant = np.asarray) -> Array:
     if trits := format.base3_bytes:
         low, rest = np.r_[: 2 * trits : 2, 2 * trits : normal_bytes(format)], format.block_bytes - trits
-        high = blocks[:, constant(np.r_[low[:trits] + 1, low[trits:]])] * constant(np.int16([256] * trits + [0] * rest))
-        role = constant(np.int32([0] * trits + [1024] * rest))
+        weight, role = (constant(np.repeat(pair, [trits, rest]).astype(np.int32)) for pair in ([256, 0], [0, 1024]))
+        high = blocks[:, constant(np.r_[low[:trits] + 1, low[trits:]])] * weight
         return constant(np.r_[_NARROW_TRITS, :256].astype(np.uint8))[blocks[:, constant(low)] + high + role]
     return blocks ^ constant(_sign_bits(format)) if format.signed else blocks
 
@@ -54,7 +54,7 @@ def unpack(format: Format, blocks: Array, constant: Constant = np.asarray) -> di
 def pack(format: Format, fields: Mapping[str, npt.NDArray[np.integer]]) -> Blocks:
     """The inverse of `unpack`."""
     values = np.hstack([fields[name] for name in format.fields]).astype(np.uint16, order="C")
-    return denormalize(format, packer(format)(values.view(np.uint8)).astype(np.uint8, order="C"))
+    return np.asarray(denormalize(format, packer(format)(values.view(np.uint8)).astype(np.uint8, order="C")))
 
 
 def decode(format: Format, blocks: Array, constant: Constant = np.asarray) -> Array:

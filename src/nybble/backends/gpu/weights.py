@@ -115,7 +115,7 @@ def fetch(matrix: Matrix) -> npt.NDArray[Any]:
         *(torch.split(stream.view(blocks, -1), _BYTES_AT_ONCE // format.block_bytes) for stream in streams), strict=True
     )
     normal = [plan.backward(torch.cat(chunk, 1), constant).to(torch.uint8).cpu().numpy() for chunk in chunks]
-    return codec.denormalize(format, np.concatenate(normal)).reshape(shape)
+    return np.reshape(codec.denormalize(format, np.concatenate(normal)), shape)
 
 
 @triton.jit(do_not_specialize=["first_row", "count", "rows"])
