@@ -74,7 +74,8 @@ def test_cache_types(backend, kv_type):
 
 
 def test_a_quantised_cache_with_a_window_sinks_and_an_odd_head(backend):
-    assert_same_attention(backend, BOUNDS["fast"], Attention(0.2, True, 40, sinks=randn(2)), "q8_0", 2, 2, 96, 48)
+    spec = Attention(0.2, True, 40, sinks=randn(1))
+    assert_same_attention(backend, BOUNDS["fast"], spec, "q8_0", 1, 1, 96, 48, steps=[(67,), (1,)])
 
 
 @pytest.mark.parametrize(("kv_type", "share"), [("q8_0", 0.94), ("q5_0", 0.94), ("q4_0", 0.96), ("iq4_nl", 0.94)])
