@@ -74,7 +74,7 @@ class Codebook:
         lengths = (vectors**2).sum(1) * count + np.arange(count)
         ranked = (lengths - 2 * count * (part @ vectors.T) for part in np.array_split(cells, 32))
         nearest = np.vstack([np.partition(part, NEIGHBOURS)[:, :NEIGHBOURS].copy() for part in ranked])
-        return (np.sort(nearest) % count).astype(np.int16)
+        return np.asarray(np.sort(nearest) % count, np.int16)
 
     @cached_property
     def moves(self) -> dict[str, npt.NDArray[np.int32]]:

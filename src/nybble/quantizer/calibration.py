@@ -45,7 +45,7 @@ def calibrate(
     backend = backends.resolve(device)
     search = backend.search(torch.get_num_threads())
     with progress("Calibrating", sum(tensor.numel for tensor in wanted.values())) as advance:
-        calibrator = _Calibrator(backend.device, search=search, source=source, targets=wanted, advance=advance)
+        calibrator = _Calibrator(backend.device, encoders=search, source=source, targets=wanted, advance=advance)
         model = calibrator.load(source, CHUNK)
         _check_memory(backend, model, source, count)
         hidden = run(model, chunks + chunks)
@@ -69,7 +69,7 @@ def _check_memory(backend: Backend, model: Model, source: gguf.File, chunks: int
 
 @dataclass(frozen=True, kw_only=True)
 class _Calibrator(Observer):
-    search: Search
+    encoders: Search
     source: gguf.File
     targets: Mapping[str, TensorInfo]
     advance: Callable[[float], None]
@@ -138,7 +138,7 @@ class _Calibrator(Observer):
             if target := self.targets.get(name):
                 check_range(f"tensor {name!r}", weights[rows], target.format, FormatError)
                 inherited = None if errors is None else inputs.inherited(x, errors[:, rows])
-                data, weights[rows] = feedback.encode(self.search, weights[rows], target.format, inputs, inherited)
+                data, weights[rows] = feedback.encode(self.encoders, weights[rows], target.format, inputs, inherited)
                 self.results[name].append(data.copy())  # out of pinned memory
                 self.advance(weights[rows].numel())
         return weights
