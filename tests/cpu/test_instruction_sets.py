@@ -119,6 +119,7 @@ def test_other_instruction_sets_compile_to_their_instructions(isa, monkeypatch, 
     backend.linear(randn(9, 256), moved([Projection(random_matrix(it, 16, 256)) for it in ("IQ2_XS", "F16")], backend))
     mix(backend, "f16", [70])
     assert [word for word in INSTRUCTIONS[isa.name] if word not in "".join(listings)] == []
+    assert "vnni" not in isa.name or "vpmaddwd" not in "".join(listings)
 
 
 @pytest.mark.parametrize("isa", FOREIGN, ids=name_of)

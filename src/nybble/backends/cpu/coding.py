@@ -82,8 +82,8 @@ class Coding(NamedTuple):
 
     @property
     def chunk(self) -> int:
-        """Units of a panel that, decoded, take half of a first-level cache at most."""
-        return 16 if self.has_codes else words.UNITS
+        """Units of a panel that, decoded, take about half of a first-level cache."""
+        return 24 if self.has_codes else words.UNITS
 
 
 class Encoded(NamedTuple):

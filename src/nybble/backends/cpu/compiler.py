@@ -72,7 +72,7 @@ def target(isa: Isa) -> Any:
     binding.initialize_all_asmprinters()
     machine, system = isa.machine or HOST, binding.get_process_triple().partition("-")[2]
     processor = "x86-64" if machine == "x86_64" else "generic"
-    features = ",".join(f"+{feature}" for feature in isa.features)
+    features = ",".join(f"+{feature}" for feature in isa.features + isa.tuning)
     return binding.Target.from_triple(f"{machine}-{system}").create_target_machine(
         processor, features, opt=3, reloc="pic", codemodel="small"
     )

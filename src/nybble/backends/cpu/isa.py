@@ -36,6 +36,7 @@ class Isa:
     name: ClassVar[str] = "generic"
     machine: ClassVar[str] = ""  # any
     features: ClassVar[tuple[str, ...]] = ()
+    tuning: ClassVar[tuple[str, ...]] = ()  # for LLVM
     register_bytes: ClassVar[int] = 16
     tile: ClassVar[int] = 2  # how many vectors of 16 sums the registers hold, beside their operands
     unsigned_weights: ClassVar[bool] = False  # what `dot4` takes
@@ -138,6 +139,7 @@ class Avx2(_Extended):
 class AvxVnni(Avx2):
     name, unsigned_weights, has_pairs = "avx-vnni", True, False
     features = (*Avx2.features, "avxvnni")
+    tuning = ("fast-dpwssd",)  # or LLVM splits that instruction in two
 
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
         return self._accumulate("vpdpbusd", sums, weights, x)

@@ -47,24 +47,25 @@ class Launch:
         self.address = address_of(entry, isa, Kernel(kernel), self._flatten(list(arguments)))
 
     def _flatten(self, argument: Any) -> Signature:
-        if argument is None or isinstance(argument, bool | str):
+        if argument is None or type(argument) in (bool, str):
             return "fixed", argument
         if isinstance(argument, int):
             self.words.append(argument)
             return ("int",)
+        if isinstance(argument, Tensor):
+            self.tensors.append(argument)
+            self.words.fromlist([argument.data_ptr(), *argument.shape, *argument.stride()])
+            return "array", argument.dtype, argument.ndim
         if isinstance(argument, float):
             self.words.frombytes(struct.pack("f4x", argument))
             return ("float",)
         if isinstance(argument, Fixed):
             return "fixed", argument.value
-        if isinstance(argument, Tensor):
-            self.tensors.append(argument)
-            self.words.extend((argument.data_ptr(), *argument.shape, *argument.stride()))
-            return "array", argument.dtype, argument.ndim
         if isinstance(argument, list):
             return "list", *map(self._flatten, argument)
-        fields = argument._asdict() if hasattr(argument, "_asdict") else vars(argument)
-        return "record", tuple(fields), *map(self._flatten, fields.values())
+        if isinstance(argument, tuple):
+            return "record", argument._fields, *map(self._flatten, argument)  # type: ignore[attr-defined]
+        return "record", tuple(vars(argument)), *map(self._flatten, vars(argument).values())
 
 
 def entry(isa: Isa, kernel: Kernel, signature: Signature, first: Value, stop: Value, words: Pointer) -> None:

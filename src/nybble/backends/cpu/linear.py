@@ -1,6 +1,7 @@
 """Projections and norms. A task is one panel and a block of tokens that share an expert."""
 
 from collections.abc import Sequence
+from functools import cache
 from math import pi, sqrt
 from typing import NamedTuple
 
@@ -10,30 +11,51 @@ from nybble.backends.cpu import experts, maths, products
 from nybble.backends.cpu.coding import Coding, Encoded, coding_for, encode
 from nybble.backends.cpu.compiler import address_of
 from nybble.backends.cpu.isa import Isa
-from nybble.backends.cpu.language import Array, Lanes, Record, call, local, loop, scratch, strips, when
+from nybble.backends.cpu.language import Array, Lanes, Pointer, Record, call, local, loop, scratch, strips, when
 from nybble.backends.cpu.launch import Launch
 from nybble.backends.cpu.panels import ROWS, VECTOR, grid_of, reorder_of
 from nybble.backends.cpu.runtime import empty, run
 from nybble.backends.cpu.values import I32, I64, Value, clamp, constant, fma, minimum, where
 from nybble.backends.records import CLAMP, CLAMPED_SLOPE, Activation, Norm, Precision, Projection, Routing
+from nybble.formats import Format
 from nybble.formats.layout import UNIT
 
 BLOCK = 128  # tokens that share the decoding of a panel
 _TILES = range(1, products.DIRECT + 1)
+_TWO = Lanes(0, 2 * ROWS)  # tokens' sums at once, so that the long chains of their activations overlap
 
 
-class _Product(NamedTuple):
-    """A projection, with its activations and the routines that multiply them."""
+class _Routines(NamedTuple):
+    """What multiplies one format."""
 
-    panels: Tensor  # [experts, panels, bytes]
     grid: Tensor | None  # with words, a panel's scales take its place
-    x: Encoded
-    units: int
     chunk: int
     direct: list[int]  # for 1, 2, ... tokens. Only those that can be called are compiled
     matmul: int
+
+
+class _Product(NamedTuple):
+    """A projection, with its activations."""
+
+    panels: Tensor  # [experts, panels, bytes]
+    x: Encoded
+    units: int
+    routines: _Routines
     bias: Tensor | None  # [experts, N]
     scale: Tensor | None  # [experts]
+
+
+@cache
+def _plan(isa: Isa, format: Format, precision: Precision, counts: range) -> tuple[Coding, _Routines]:
+    """For blocks with these numbers of tokens, where one past `DIRECT` stands for any more."""
+    layout = reorder_of(format).layout
+    coding, tiles = coding_for(isa, layout, precision), {min(count, products.DIRECT) for count in counts}
+    return coding, _Routines(
+        None if coding.method == "words" else grid_of(format),
+        coding.chunk,
+        [address_of(products.direct, isa, layout, coding, tile) if tile in tiles else 0 for tile in _TILES],
+        address_of(products.matmul, isa, coding) if counts[-1] > products.DIRECT else 0,
+    )
 
 
 def project(
@@ -49,28 +71,19 @@ def project(
     """The outputs side by side. Each is one projection or, with an activation, a gate and an up."""
     x = x[:, None] if x.ndim == 2 else x
     visits = len(x) if routing is None else routing.ids.numel()
-    tiles = [min(visits, products.DIRECT)] if routing is None else range(visits + 1)
+    most = min(visits, products.DIRECT + 1)
+    counts = range(most if routing is None else 0, most + 1)
     preparation: list[Launch] = []
     encoded: dict[Coding, Encoded] = {}
 
     def product(projection: Projection) -> _Product:
         matrix, bias, scale = projection
-        layout = reorder_of(matrix.format).layout
-        coding = coding_for(isa, layout, precision)
+        coding, routines = _plan(isa, matrix.format, precision, counts)
         if coding not in encoded:
             encoded[coding], launch = encode(isa, x, norm, coding)
             preparation.append(launch)
-        return _Product(
-            matrix.streams[0],
-            None if coding.method == "words" else grid_of(matrix.format),
-            encoded[coding],
-            -(-matrix.columns // UNIT),
-            coding.chunk,
-            [address_of(products.direct, isa, layout, coding, tile) if tile in tiles else 0 for tile in _TILES],
-            address_of(products.matmul, isa, coding) if visits > products.DIRECT else 0,
-            bias[None] if bias is not None and bias.ndim == 1 else bias,
-            scale,
-        )
+        bias = bias[None] if bias is not None and bias.ndim == 1 else bias
+        return _Product(matrix.streams[0], encoded[coding], -(-matrix.columns // UNIT), routines, bias, scale)
 
     schedule, blocks = None, -(-visits // BLOCK)
     if routing is not None:
@@ -114,31 +127,34 @@ def _project(
 
     chunk, sums = scratch(products.DECODED_BYTES), [local(BLOCK, ROWS) for _ in factors]
     for product, totals in zip(factors, sums, strict=True):
-        for member in loop(count):
-            totals[member, Lanes()] = 0
+        for member in loop(0, count, 2):
+            totals[member, _TWO] = 0
         with when((count > 0) & (expert < stack)):
-            weights, records = product.panels[expert, panel].pointer, product.x.records
-            scales = weights + (product.panels.shape[2] - records.shape[0] * VECTOR)
-            table = scales if product.grid is None else product.grid.pointer
-            direct = product.direct[0]
-            for fewer, routine in enumerate(product.direct):
-                direct = where(count > fewer, routine, direct)
-            for index in loop(records.shape[0]):
-                units = minimum(product.units - index * product.chunk, product.chunk)
-                operands = chunk, units, records[index].pointer, tokens.pointer, totals.pointer
-                call(direct, weights, table, index * product.chunk, *operands)
-                with when(count > products.DIRECT):
-                    following = where(index + 1 < records.shape[0], 1, -index) * records.strides[0]
-                    call(product.matmul, count, following, *operands)
+            _multiply(product, product.panels[expert, panel], tokens, count, chunk, totals)
             _scale_and_shift(product, expert, panel, rows, tokens, count, totals)
+    if activation is not None:
+        for member in loop(0, count, 2):
+            sums[0][member, _TWO] = _activate(sums[0][member, _TWO], sums[1][member, _TWO], activation)
 
     for part in strips(minimum((panel + 1) * ROWS, rows), panel * ROWS):
         place = part._replace(start=first_column + part.start)
         for member in loop(count):
-            visit = first + member if schedule is None else schedule.visits[first + member]
-            values = [totals[member, Lanes()] for totals in sums]
-            y = values[0] if activation is None else _activate(values[0], values[1], activation)
+            visit, y = first + member if schedule is None else schedule.visits[first + member], sums[0][member, Lanes()]
             out[visit, place] = y if residual is None else y + residual[visit, place]
+
+
+def _multiply(product: Record, panel: Array, tokens: Array, count: Value, chunk: Pointer, totals: Array) -> None:
+    routines, records, chunks = product.routines, product.x.records, product.x.records.shape[0]
+    table = panel.pointer + (panel.shape[0] - chunks * VECTOR) if routines.grid is None else routines.grid.pointer
+    direct = routines.direct[0]
+    for fewer, routine in enumerate(routines.direct):
+        direct = where(count > fewer, routine, direct)
+    for index in loop(chunks):
+        units = minimum(product.units - index * routines.chunk, routines.chunk)
+        operands = chunk, units, records[index].pointer, tokens.pointer, totals.pointer
+        call(direct, panel.pointer, table, index * routines.chunk, *operands)
+        with when(count > products.DIRECT):
+            call(routines.matmul, count, where(index + 1 < chunks, 1, -index) * records.strides[0], *operands)
 
 
 def _scale_and_shift(

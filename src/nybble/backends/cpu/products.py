@@ -11,12 +11,12 @@ from nybble.backends.cpu.coding import Coding
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import Pointer, Variable, loop, repeat, scratch
 from nybble.backends.cpu.operands import Decoded, Decoding
-from nybble.backends.cpu.panels import ROWS, VECTOR, Unit
+from nybble.backends.cpu.panels import QUADS, ROWS, VECTOR, Unit
 from nybble.backends.cpu.values import F32, I32, I64, Int, Value, constant
-from nybble.formats.layout import UNIT, Layout
+from nybble.formats.layout import Layout
 
 DIRECT = 4  # tokens whose sums leave registers for decoding
-DECODED_BYTES = Coding().chunk * UNIT * VECTOR  # room for a chunk in any coding
+DECODED_BYTES = Coding("pairs").chunk * (QUADS + 4) * VECTOR  # room for the largest: two scales and offsets a unit
 _SCALE_AT = DECODED_BYTES - VECTOR  # of a chunk of words
 
 

@@ -66,13 +66,9 @@ def _add_floats(isa: Isa, unit: Decoded, records: Sequence[Pointer], totals: Seq
 
 
 def _add_codes(isa: Isa, unit: Decoded, records: Sequence[Pointer], totals: Sequence[Variable]) -> None:
-    coding, length = unit.coding, QUADS // unit.coding.groups
+    coding = unit.coding
     for group in range(coding.groups):
-        cells = range(group * length, (group + 1) * length)
-        dots = (_dots_of_pairs if coding.method == "pairs" else _dots)(isa, unit, records, cells)
-        if coding.has_starts:
-            starts_at = coding.starts_at + 4 * group
-            dots = [isa.settled(dot + _broadcast(x, starts_at, I32)) for dot, x in zip(dots, records, strict=True)]
+        dots = (_dots_of_pairs if coding.method == "pairs" else _dots)(isa, unit, records, group)
         scale, offset = unit.scale(group), unit.offset(group) if coding.offsets else None
         for record, dot, total in zip(records, dots, totals, strict=True):
             before = total.value
@@ -83,18 +79,18 @@ def _add_codes(isa: Isa, unit: Decoded, records: Sequence[Pointer], totals: Sequ
             total.value = isa.settled(fma(dot.to(F32), scale, before))
 
 
-def _dots(isa: Isa, unit: Decoded, records: Sequence[Pointer], cells: range) -> list[Value]:
-    """For each token, int32 [16]."""
-    sums = [constant(0, I32, ROWS)] * len(records)
-    for cell in cells:
+def _dots(isa: Isa, unit: Decoded, records: Sequence[Pointer], group: int) -> list[Value]:
+    """For each token, int32 [16]: the products with the weights that share a scale."""
+    sums = [_start(unit.coding, record, group) for record in records]
+    for cell in _cells(unit.coding, group):
         codes = unit.cell(cell).view(I8)
         sums = [isa.dot4(part, codes, _broadcast(x, 4 * cell, I8)) for part, x in zip(sums, records, strict=True)]
     return sums
 
 
-def _dots_of_pairs(isa: Isa, unit: Decoded, records: Sequence[Pointer], cells: range) -> list[Value]:
+def _dots_of_pairs(isa: Isa, unit: Decoded, records: Sequence[Pointer], group: int) -> list[Value]:
     """The same, by way of int16."""
-    coding, avx2 = unit.coding, cast(Avx2, isa)
+    coding, avx2, cells = unit.coding, cast(Avx2, isa), _cells(unit.coding, group)
     narrow, wide = dict[int, Value](), dict[int, Value]()  # by token: the sums of a run, and of the runs so far
 
     def add(sums: dict[int, Value], token: int, term: Value) -> None:
@@ -116,7 +112,15 @@ def _dots_of_pairs(isa: Isa, unit: Decoded, records: Sequence[Pointer], cells: r
                 widen(token, first // coding.run)
     for token in list(narrow):
         widen(token, cells[0] // coding.run)
-    return list(wide.values())
+    return [isa.settled(wide[token] + _start(coding, record, group)) for token, record in enumerate(records)]
+
+
+def _cells(coding: Coding, group: int) -> range:
+    return range(QUADS * group // coding.groups, QUADS * (group + 1) // coding.groups)
+
+
+def _start(coding: Coding, record: Pointer, group: int) -> Value:
+    return _broadcast(record, coding.starts_at + 4 * group, I32) if coding.has_starts else constant(0, I32, ROWS)
 
 
 def _broadcast(record: Pointer, at: int, dtype: Type) -> Value:
