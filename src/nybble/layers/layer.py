@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol
 
 from nybble.backends import Backend
 from nybble.backends.records import Batch, KVCache, Norm, RecurrentState
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ class Scaled:
         return step.backend.apply(lambda y: y * self.factor, self.layer(x, step, residual))
 
 
-def within(layers: Iterable[Layer], kind: type[Kind]) -> Iterator[Kind]:
+def within[Kind](layers: Iterable[Layer], kind: type[Kind]) -> Iterator[Kind]:
     """The layers of one kind, however they are joined."""
     for layer in layers:
         match layer:

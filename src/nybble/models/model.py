@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from nybble import formats
 from nybble.backends import Backend
@@ -16,8 +16,6 @@ from nybble.layers import FeedForward, Layer, Mixture, State, Step, within
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-Kind = TypeVar("Kind", bound="Model")
 
 
 class CacheShape(NamedTuple):
@@ -135,6 +133,6 @@ class Model:
     def _keeper_of_slots(self, index: int) -> Backend:
         return self.backend
 
-    def extended(self, kind: type[Kind], **more: Any) -> Kind:
+    def extended[Kind: Model](self, kind: type[Kind], **more: Any) -> Kind:
         """As a subclass, whose own fields are `more`."""
         return kind(**{field.name: getattr(self, field.name) for field in fields(Model)}, **more)

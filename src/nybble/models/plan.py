@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
 from functools import lru_cache
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from nybble.backends import Backend
 from nybble.backends.records import Matrix
 
-Tree = TypeVar("Tree")
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
@@ -53,7 +52,7 @@ def planned_bytes(tree: object) -> int:
     return sum(excerpt.nbytes for excerpt in excerpts(tree))
 
 
-def mapped(tree: Tree, change: Callable[[Any], Any], done: dict[int, Any] | None = None) -> Tree:
+def mapped[Tree](tree: Tree, change: Callable[[Any], Any], done: dict[int, Any] | None = None) -> Tree:
     """A copy of nested dataclasses and tuples, with each leaf changed. What was shared stays shared.
 
     `done` holds the copies by the ids of their originals, which have to outlive it.

@@ -17,7 +17,7 @@ from nybble.gguf import File
 from nybble.models.adapted import Adapted, Delta
 from nybble.models.loader import check_memory, too_little
 from nybble.models.model import Model
-from nybble.models.plan import Excerpt, Indices, Tree, mapped
+from nybble.models.plan import Excerpt, Indices, mapped
 from nybble.models.weights import Values, Weights
 from nybble.nn.loading import dense
 
@@ -54,7 +54,7 @@ class Reader:
         _, model = self.part((plan.output, plan))
         return replace(model, backend=self.backend, sources=self.sources)
 
-    def part(self, tree: Tree) -> Tree:
+    def part[Tree](self, tree: Tree) -> Tree:
         self._originals.append(tree)
         return mapped(tree, self._leaf, self._copies)
 

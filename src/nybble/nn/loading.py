@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,6 @@ from nybble.errors import FormatError, UnsupportedError
 from nybble.gguf import File
 from nybble.nn.modules import Embedding, Linear, Packed, Weight
 from nybble.tensor import QTensor
-
-Module = TypeVar("Module", bound=torch.nn.Module)
 
 # Only these very classes: a subclass may do anything with its weight.
 _PACKED_FORMS: dict[type, type[Packed]] = {torch.nn.Linear: Linear, torch.nn.Embedding: Embedding}
@@ -27,7 +25,7 @@ class _Slot(NamedTuple):
     value: Any  # a Tensor or a Weight
 
 
-def load_gguf(
+def load_gguf[Module: torch.nn.Module](
     module: Module,
     path: str | os.PathLike[str],
     device: backends.Device | None = None,

@@ -33,7 +33,7 @@ def linear(x: Tensor, w: QTensor, bias: Tensor | None = None, *, precision: Prec
         if bias.shape != w.shape[:1]:
             raise InputError(f"bias has shape {tuple(bias.shape)}, but w has {w.shape[0]} rows")
     if expand := _expansion(x, w, bias, precision):
-        y: Tensor = registered.ExpandedLinear.apply(x, expand)  # type: ignore[no-untyped-call]
+        y: Tensor = registered.ExpandedLinear.apply(x, expand)
         return y if bias is None else y.add_(bias)
     run, rows = _linear_for(x, bias), _rows(x)
     if run is registered.linear and rows.is_cpu and rows.shape[0] == 1:

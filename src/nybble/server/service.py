@@ -5,7 +5,6 @@ import codecs
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
@@ -18,8 +17,6 @@ from nybble.server.generation import Generation
 from nybble.server.metrics import Metrics
 from nybble.server.plans import Plan
 from nybble.server.protocol import GenerationRequest
-
-R = TypeVar("R", bound=GenerationRequest)
 
 # Tokenising takes some 150 bytes of memory for each one of text, so bodies above this take turns.
 _LARGE_BODY = 1 << 17
@@ -40,7 +37,7 @@ class Service:
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
         self._large_turn = asyncio.Lock()
 
-    async def generate(
+    async def generate[R: GenerationRequest](
         self, http: Request, kind: type[R], plan: Callable[[LLM, R], Plan], answer_kind: type[Answer]
     ) -> Response:
         body = await self._read_body(http)

@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any
 
 from nybble.errors import FormatError
-
-T = TypeVar("T")
 
 PREFIX = "tokenizer.ggml."
 
@@ -45,7 +43,7 @@ class Vocabulary:
             if token is not None and len(self.tokens[token]) > 1:
                 self.types[token] = TokenType.CONTROL
 
-    def value(self, key: str, default: T) -> T:
+    def value[T](self, key: str, default: T) -> T:
         value = self._metadata.get(PREFIX + key, default)
         if not isinstance(value, type(default)):
             raise FormatError(f"{PREFIX}{key} is a {type(value).__name__}, not a {type(default).__name__}")

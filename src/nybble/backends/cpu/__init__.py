@@ -1,15 +1,8 @@
 """Vector kernels for the CPU, written in Python and compiled by LLVM."""
 
-from typing import TYPE_CHECKING
+# The back end needs PyTorch, which takes longer to import than `search` takes for a small model.
+__lazy_modules__ = ["nybble.backends.cpu.backend"]
 
-if TYPE_CHECKING:
-    from nybble.backends.cpu.backend import CpuBackend as CpuBackend
-else:
+from nybble.backends.cpu.backend import CpuBackend
 
-    def __getattr__(name: str) -> type:
-        """The back end needs PyTorch, which takes longer to import than `search` takes for a small model."""
-        if name != "CpuBackend":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from nybble.backends.cpu.backend import CpuBackend
-
-        return CpuBackend
+__all__ = ["CpuBackend"]

@@ -138,7 +138,7 @@ class _Tile(Encoder):
                 numbers[group, j, ALL] = number
         blank = np.zeros((1, normal_bytes(self.format)), np.uint8)
         flipped = denormalize(self.format, blank) if self.format.signed else blank
-        parts = [[constant(bits, I16, WIDE)] for bits in flipped[0]]
+        parts = [[constant(bits, I16, WIDE)] for bits in flipped[0].tolist()]
         for name, moves in self.book.moves.items():
             if name == "q":
                 values = [numbers[*divmod(j, self.format.group_size), ALL] for j in range(self.format.block_size)]
