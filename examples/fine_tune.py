@@ -1,6 +1,6 @@
 """Teaches SmolLM2 a few made-up facts with LoRA, on its packed weights, and exports the adapter as a GGUF file.
 
-pip install 'nybble[train]'
+pip install ".[train]"
 python examples/fine_tune.py
 """
 

@@ -62,7 +62,7 @@ def test_drafts_obey_the_constraint(tiny, queued):
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
         ({"json_schema": {"const": {1, 2}}}, "serializable"),
         ({"json_schema": "{"}, "line 1"),
-        ({"json_schema": "[" * 100_000}, "recursion"),
+        ({"json_schema": "[" * 1_000_000}, "nested too deeply"),
         ({"regex": "("}, "unclosed group"),
         ({"grammar": "root ::= missing"}, "missing"),
     ],

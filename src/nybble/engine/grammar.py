@@ -67,7 +67,9 @@ class Grammars:
             grammar = _grammar(options)
         except InputError:
             raise
-        except (TypeError, ValueError, RecursionError) as error:
+        except RecursionError:
+            raise _refusal("it is nested too deeply") from None
+        except (TypeError, ValueError) as error:
             raise _refusal(str(error)) from None
         return Constraint(LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)))
 

@@ -46,7 +46,7 @@ def to_transformers(
     try:
         from transformers import AutoConfig, AutoModelForCausalLM
     except ModuleNotFoundError as error:
-        raise ResourceError("to_transformers needs transformers: pip install 'nybble[transformers]'") from error
+        raise ResourceError("to_transformers needs transformers: install nybble[transformers]") from error
 
     backend = backends.resolve(device, precision=precision)
     dtype = dtype or (torch.float32 if backend.device.type == "cpu" else torch.bfloat16)

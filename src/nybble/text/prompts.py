@@ -3,12 +3,11 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 from nybble.errors import InputError
 from nybble.text.chat import ChatTemplate, Message
-from nybble.text.tokenizer import Tokenizer
+from nybble.text.tokenizer import Tokenizer, shared_length
 
 Prompt = str | Sequence[int]
 
@@ -62,7 +61,7 @@ class Prompts:
             tokens = head + self.ids(continuation)
         if tokens == head:
             raise InputError("a continuation is empty")
-        first = len(commonprefix([head, tokens]))  # noqa: RUF071 (these are not paths)
+        first = shared_length(head, tokens)
         if first:
             return self._fitting(tokens), first
         # Nothing predicts a first token. Models that have no BOS token see documents start after an EOS token.

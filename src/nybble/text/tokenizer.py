@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
-from os.path import commonprefix
 from typing import Any
 
 from nybble.errors import FormatError, InputError
@@ -169,13 +168,19 @@ def check_text(text: str) -> None:
         raise InputError(f"the text is not valid Unicode: it holds the lone surrogate U+{ord(found[0]):04X}")
 
 
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the longest start that both have."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 def _any_of(names: Iterable[str]) -> str:
     """A regular expression for the longest of `names`, nested as a trie so that thousands cost no more than a few."""
 
     def trie(endings: list[str], depth: int) -> str:
         if depth > 100:
             raise FormatError("the vocabulary's added tokens extend one another more than 100 deep")
-        stem = commonprefix(endings)  # noqa: RUF071
+        stem = endings[0][: shared_length(endings[0], endings[-1])]  # they are sorted
         rests = [ending[len(stem) :] for ending in endings]
         branches = [trie(list(group), depth + 1) for first, group in groupby(rests, lambda rest: rest[:1]) if first]
         optional = "" if rests[0] else "?"
