@@ -21,7 +21,7 @@ from nybble.formats import Format
 
 ROTATED_BYTES = 160 << 20  # for each program; several times the last-level cache that a few cores share
 SHAPES = {1: TIMED_SHAPE, 512: (2048, 4096)}  # by tokens
-SWEEP = (*range(1, 18), 32, 33, 64, 65, 128, 129)
+SWEEP = (*range(1, 18), 32, 33, 64, 65, 128, 129, 256, 257)
 Call = Callable[[], object]
 
 

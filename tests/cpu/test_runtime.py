@@ -107,6 +107,6 @@ def test_python_threads_record_and_replay_at_once(threads):
 
 def test_every_number_of_visits_to_an_expert_gives_the_same_bits():
     stack, x = Projection(moved(random_matrix("Q8_0", 12, 20, 256), CPU)), randn(1, 256)
-    ids = torch.arange(12, dtype=torch.int32).repeat_interleave(torch.tensor([*range(1, 11), 129, 300]))[:, None]
+    ids = torch.arange(12, dtype=torch.int32).repeat_interleave(torch.tensor([*range(1, 11), 257, 600]))[:, None]
     alone = [CPU.linear(x, [stack], routing=Routing(expert[None])) for expert in ids.unique()[:, None]]
     assert torch.equal(CPU.linear(x.expand(len(ids), -1), [stack], routing=Routing(ids)), torch.cat(alone)[ids[:, 0]])

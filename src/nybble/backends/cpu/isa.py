@@ -39,12 +39,18 @@ class Isa:
     tuning: ClassVar[tuple[str, ...]] = ()  # for LLVM
     register_bytes: ClassVar[int] = 16
     tile: ClassVar[int] = 2  # how many vectors of 16 sums the registers hold, beside their operands
+    ahead: ClassVar[int] = 768  # bytes by which a prefetch leads the weights in use
+    streams: ClassVar[int] = 4  # in which wide weights are prefetched: a Zen 3 gets a seventh more so, and a Zen 5 less
     unsigned_weights: ClassVar[bool] = False  # what `dot4` takes
     has_pairs: ClassVar[bool] = False  # whether to prefer `dot2` and `add_pairs`, which it then has
     has_words: ClassVar[bool] = False  # whether `dot_pair` is quicker than float32
 
     def runs_here(self) -> bool:
         return self.machine in ("", HOST) and _host_features().issuperset(self.features)
+
+    def tokens_at_once(self, integers: bool) -> int:
+        """The widest tile of a product."""
+        return self.tile
 
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
         """To each int32 lane, adds the products of four bytes of weights with four signed bytes."""
@@ -113,6 +119,9 @@ class Avx2(_Extended):
     name, machine, register_bytes, tile, has_pairs, has_words = "avx2", "x86_64", 32, 6, True, True
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c", "bmi", "bmi2")
 
+    def tokens_at_once(self, integers: bool) -> int:
+        return 4 if integers and self.has_pairs else self.tile
+
     def dot2(self, weights: Value, x: Value) -> Value:
         """To int16 lanes, the saturating sums of the products of two unsigned with two signed bytes."""
         return self._by_register(partial(external, "llvm.x86.avx2.pmadd.ub.sw", typed(I16, 16)), weights, x)
@@ -153,8 +162,11 @@ class AvxVnni(Avx2):
 
 
 class Avx512Vnni(AvxVnni):
-    name, register_bytes, tile = "avx512-vnni", 64, 8
+    name, register_bytes, tile, ahead, streams = "avx512-vnni", 64, 8, 4096, 1
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+    def tokens_at_once(self, integers: bool) -> int:
+        return 12
 
 
 class ArmDot(_Extended):

@@ -20,7 +20,7 @@ from nybble.backends.records import CLAMP, CLAMPED_SLOPE, Activation, Norm, Prec
 from nybble.formats import Format
 from nybble.formats.layout import UNIT
 
-BLOCK = 128  # tokens that share the decoding of a panel
+BLOCK = 256  # tokens that share the decoding of a panel
 _TILES = range(1, products.DIRECT + 1)
 _TWO = Lanes(0, 2 * ROWS)  # tokens' sums at once, so that the long chains of their activations overlap
 

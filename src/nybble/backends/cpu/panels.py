@@ -21,8 +21,7 @@ from nybble.formats.layout import BYTE_WISE, SIDE_START, UNIT, Layout, Reorder, 
 ROWS = 16
 QUADS = UNIT // 4
 VECTOR = 4 * ROWS  # bytes
-_AHEAD = 768  # bytes: about what memory delivers to a core in the time of one miss
-_REGION, _STREAMS = 1 << 15, 4  # memory delivers a seventh more to four streams than to one
+_REGION = 1 << 15  # bytes
 _EACH_BYTE, _EACH_NIBBLE = 0x01010101, 0x11111111
 
 
@@ -74,12 +73,12 @@ class Unit:
     def prefetch(self, part: int, parts: int) -> None:
         """Asks for a part of what comes later, since many requests at once would stall.
 
-        Formats of 8 bits and more wait for memory, so they ask for the whole next region, in several streams.
+        Formats of 8 bits and more wait for memory, so they may ask for the whole next region, in several streams.
         """
-        streams, ahead = 1, self.place + (self.share * self.layout.block_units + _AHEAD)
-        if self.layout.low_bytes >= UNIT:
-            streams, within = _STREAMS, self.place.address % _REGION
-            ahead = self.place + (_REGION - within + within // _STREAMS)
+        streams, ahead = 1, self.place + (self.share * self.layout.block_units + self.isa.ahead)
+        if self.layout.low_bytes >= UNIT and self.isa.streams > 1:
+            streams, within = self.isa.streams, self.place.address % _REGION
+            ahead = self.place + (_REGION - within + within // streams)
         lines = -(-self.share // (LINE * streams)) * streams
         for line in range(lines * part // parts, lines * (part + 1) // parts):
             (ahead + (line % streams * (_REGION // streams) + line // streams * LINE)).prefetch()

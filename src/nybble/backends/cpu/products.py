@@ -72,9 +72,10 @@ def matmul(
 ) -> None:
     """The same for the tokens from `DIRECT` to `count`, with the decoded chunk.
 
-    Meanwhile their records for the next chunk, `following` bytes on, come to the nearer caches.
+    Meanwhile their records for the next chunk, `following` bytes on, come to the nearer caches. Not with VNNI,
+    whose loop is bound by its loads.
     """
-    done, widest = Variable(constant(DIRECT, I64)), 4 if isa.has_pairs and coding.method != "float" else isa.tile
+    done, widest = Variable(constant(DIRECT, I64)), isa.tokens_at_once(coding.method != "float")
     excess = scratch(VECTOR) if coding.method == "words" and isa.has_pairs else None
     if excess:
         excess.store(sums.excess_of(isa, (Decoded(chunk, index, coding) for index in loop(units))))
@@ -83,7 +84,7 @@ def matmul(
         rows = [_row(coding, records, tokens, first + member) for member in range(tile)]
 
         def operands(index: Value) -> Decoded:
-            for row in rows:
+            for row in () if isa.unsigned_weights else rows:
                 (row + (following + index * coding.record_bytes)).prefetch(coding.record_bytes)
             return Decoded(chunk, index, coding)
 
