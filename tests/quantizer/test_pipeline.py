@@ -224,7 +224,9 @@ def test_memory_follows_the_largest_tensor_and_not_the_model_or_the_threads():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_the_old_output_and_nothing_else(command, folder, monkeypatch, number):
+def test_a_signal_leaves_the_old_output_and_nothing_else(command, folder, monkeypatch, request, number):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     Path("out.gguf").write_text("old")
     before = set(folder.iterdir())
     monkeypatch.setattr(gguf.File, "release", lambda *_: signal.raise_signal(number))
