@@ -20,7 +20,6 @@ from nybble.backends.records import Matrix, Projection, Routing
 
 ROTATED_BYTES = 300 << 20  # several times any GPU's cache
 EXPERT_SHAPE, TOP = (128, 768, 2048), 8
-SWEPT = ("Q4_K", "Q6_K", "IQ4_XS", "IQ2_XXS")
 LAST_OF_A_FORM = (1, 2, 4, 16, 32, 64, 128, 132, 192, 256, 512)  # one more token changes the regime or the tiles
 Row = dict[str, Any]
 
@@ -50,10 +49,11 @@ def microseconds(backend: Backend, call: Callable[[Any], torch.Tensor], weights:
 def time_linear(backend: Backend, format: formats.Format, counts: list[int]) -> Iterator[Row]:
     matrices = copies(backend, format, cases.TIMED_SHAPE)
     size = prod(cases.TIMED_SHAPE) * format.bits_per_weight / 8
-    for tokens in counts:
-        x = torch.randn(tokens, cases.TIMED_SHAPE[1], device=backend.device)
+    inputs = [torch.randn(tokens, cases.TIMED_SHAPE[1], device=backend.device) for tokens in counts]
+    backend.compile(lambda: [backend.linear(x, [Projection(matrices[0])]) for x in inputs][-1])
+    for x in inputs:
         time = microseconds(backend, lambda w, x=x: backend.linear(x, [Projection(w)]), matrices)
-        yield {"name": format.name, "tokens": tokens, "us": time, "bytes": size}
+        yield {"name": format.name, "tokens": len(x), "us": time, "bytes": size}
 
 
 def time_library(backend: Backend) -> Iterator[Row]:
@@ -83,10 +83,10 @@ def report_sweep(backend: Backend) -> None:
     counts = sorted({count + more for count in LAST_OF_A_FORM for more in (0, 1)})
     print("\n| us for tokens |", " | ".join(map(str, counts)), "| largest step |")
     print("|---" + "|--:" * (len(counts) + 1) + "|")
-    for name in SWEPT:
-        times = {row["tokens"]: row["us"] for row in time_linear(backend, formats.named(name), counts)}
+    for format in formats.WEIGHTS:
+        times = {row["tokens"]: row["us"] for row in time_linear(backend, format, counts)}
         step = max(times[count + 1] / times[count] for count in LAST_OF_A_FORM)
-        print(f"| {name} |", " | ".join(f"{us:.0f}" for us in times.values()), f"| {step:.2f} |", flush=True)
+        print(f"| {format.name} |", " | ".join(f"{us:.0f}" for us in times.values()), f"| {step:.2f} |", flush=True)
 
 
 def measure(

@@ -147,3 +147,22 @@ def test_weights_that_decode_quicker_than_they_multiply(tokens):
     backend, weights = gpu(), Projection(random_matrix("Q4_0", 4096, 2048))
     assert_matches_reference(backend, "linear", randn(tokens, 2048), [weights], bound=BOUNDS["bf16"])
     assert_matches_reference(backend, "glu", randn(tokens, 2048), weights, weights, bound=BOUNDS["fast"])
+
+
+@needs_card
+def test_compiling_a_step_launches_nothing_and_leaves_nothing_to_compile(monkeypatch):
+    import triton
+
+    backend, weights = gpu(), [Projection(random_matrix("Q5_1", 41, 352))]
+    on_card, logits = moved(weights, backend), randn(1, 500).cuda()
+    peaks, picked = torch.zeros(1).cuda(), torch.full((1,), -1).cuda()
+
+    def step():
+        backend.pick(logits, torch.zeros(1, 5).cuda(), peaks, picked, "greedy")
+        return [backend.linear(randn(tokens, 352).cuda(), on_card) for tokens in (1, 20)][-1]
+
+    backend.compile(step)
+    assert picked.item() == -1
+    monkeypatch.setattr(triton.JITFunction, "_do_compile", None)
+    assert error(step(), REFERENCE.linear(randn(20, 352), weights)) < BOUNDS["bf16"]
+    assert picked.item() == logits.argmax()

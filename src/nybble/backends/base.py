@@ -177,6 +177,9 @@ class Backend(ABC):
 
     # Steps
 
+    def compile(self, step: Callable[[], Tensor]) -> None:  # noqa: B027 (most back ends have nothing to gain)
+        """Readies all the kernels of a step at once. It may call `step`: the operations then have no effect."""
+
     def recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A faster `step`: each call has the effect of one. Its result lasts until any recorded step is next called.
 

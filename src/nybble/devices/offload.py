@@ -128,6 +128,9 @@ class Offloaded(Model):
     def waits_for_host(self) -> bool:
         return True
 
+    def compile(self, step: Callable[[], Tensor]) -> None:
+        """Not ahead of time: the CPU would take its part of the step for a real one."""
+
     def describe(self) -> str:
         return f"{super().describe()}; {_described(self.choice, self.depth)} on the {self.host.describe()}"
 

@@ -144,6 +144,9 @@ class Leader(Model):
     def waits_for_host(self) -> bool:
         return not self.group.uses_nccl
 
+    def compile(self, step: Callable[[], Tensor]) -> None:
+        """Not ahead of time: the other ranks would take the step for a real one."""
+
     def describe(self) -> str:
         return f"{super().describe()}; {self.group.size} ranks over {'NCCL' if self.group.uses_nccl else 'Gloo'}"
 

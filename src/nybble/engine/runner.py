@@ -1,6 +1,6 @@
 """Launches the scheduler's chunks on the model, in steps of few enough shapes that most are replays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate
 
@@ -32,6 +32,7 @@ class Runner:
         recorded_at = 2 if pace.queued or not buffer.is_cpu else 1
         self._kept_step = lru_cache(_KEPT_STEPS)(partial(self._new_step, recorded_at=recorded_at))
         self._last_rows: dict[Job, int] = {}
+        self._compiled: set[Hashable] = set()
 
     def launch(self, chunks: list[Chunk], draws: Sequence[Draw]) -> tuple[Tensor, Callable[[], Picks] | None]:
         """Returns the chunks' rows of logits, which last until the next launch, and a way to wait for the picks.
@@ -39,7 +40,11 @@ class Runner:
         The device picks tokens if there are `draws`, one for each row.
         """
         step = self._step_for(chunks, draws)
-        logits = step.launch(chunks, draws, self._last_rows)
+        step.fill(chunks, draws, self._last_rows)
+        if (kind := _kind(step.shape)) not in self._compiled:
+            step.compile()
+            self._compiled.add(kind)
+        logits = step.launch()
         if not draws:
             return logits, None
         ends = accumulate(chunk.rows for chunk in chunks)
@@ -84,6 +89,12 @@ class Runner:
 
 def _bucket(count: int) -> int:
     return next((bucket for bucket in _BUCKETS if bucket >= count), pages_for(count) * PAGE)
+
+
+def _kind(shape: Shape) -> Hashable:
+    """Steps of one kind share nearly all their kernels."""
+    tokens, rows = (_bucket(min(count, 2 * _REHEARSED_TOKENS)) for count in (shape.tokens, shape.rows))
+    return tokens, rows, shape.longest == 1, shape.picking
 
 
 def _sizes_up_to(most: int) -> list[int]:

@@ -57,7 +57,7 @@ class Step:
     def __init__(self, resident: Resident, shape: Shape, recorded_at: int = 0) -> None:
         """`recorded_at` is the use that records the step, counted from 1."""
         model, buffer = resident.model, resident.buffer
-        self._backend, self._shape = model.backend, shape
+        self._model, self._backend, self.shape = model, model.backend, shape
         fields, words = _layout(shape, len(model.windows))
         self._host = np.zeros(words, np.int32)
         self._device = buffer[-words:]
@@ -71,19 +71,26 @@ class Step:
         self._run: Callable[[], Tensor] = partial(_forward, resident, shape, inputs)
         self._uses, self._recorded_at = 0, recorded_at
 
-    def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw], last_rows: Mapping[Job, int]) -> Tensor:
-        """Returns the logits. `last_rows` says where each unread token lies among the last step's picks."""
-        self._fill(chunks, last_rows)
-        if self._shape.picking not in (None, "greedy"):
+    def fill(self, chunks: Sequence[Chunk], draws: Sequence[Draw], last_rows: Mapping[Job, int]) -> None:
+        """`last_rows` says where each unread token lies among the last step's picks."""
+        self._lay_out(chunks, last_rows)
+        if self.shape.picking not in (None, "greedy"):
             self._draws[: len(draws)] = draws
         self._backend.upload(self._host, self._device)
+
+    def compile(self) -> None:
+        """After `fill`, as the step's plain PyTorch does run."""
+        self._model.compile(self._run)
+
+    def launch(self) -> Tensor:
+        """Returns the logits."""
         self._uses += 1
         if self._uses == self._recorded_at:
             self._run = self._backend.recorded(self._run)
         return self._run()
 
     def download_picks(self) -> Callable[[], Picks]:
-        download, split = self._backend.download(self._picks), 2 * self._shape.rows
+        download, split = self._backend.download(self._picks), 2 * self.shape.rows
 
         def wait() -> Picks:
             words = download().numpy()
@@ -91,8 +98,8 @@ class Step:
 
         return wait
 
-    def _fill(self, chunks: Sequence[Chunk], last_rows: Mapping[Job, int]) -> None:
-        shape, fields = self._shape, self._fields
+    def _lay_out(self, chunks: Sequence[Chunk], last_rows: Mapping[Job, int]) -> None:
+        shape, fields = self.shape, self._fields
         tokens: list[int] = []
         positions: list[int] = []
         owners: list[int] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import prod
@@ -120,6 +120,9 @@ class Model:
     def waits_for_host(self) -> bool:
         """Whether each step has work for the CPU, so that the device cannot run ahead."""
         return False
+
+    def compile(self, step: Callable[[], Tensor]) -> None:
+        self.backend.compile(step)
 
     def describe(self) -> str:
         return self.backend.describe()

@@ -28,6 +28,7 @@ from nybble.backends.gpu import (
     steps,
     weights,
 )
+from nybble.backends.gpu.compiling import compile_together
 from nybble.backends.gpu.job import Job
 from nybble.backends.gpu.norm import normalize
 from nybble.backends.gpu.search import GpuSearch
@@ -170,6 +171,10 @@ class GpuBackend(Backend):
 
     def pick(self, logits: Tensor, draws: Tensor, peaks: Tensor, tokens: Tensor, picking: r.Picking) -> None:
         sampling.pick(self.target, logits, draws, peaks, tokens, picking)
+
+    def compile(self, step: Callable[[], Tensor]) -> None:
+        if self.device.type != "cpu":
+            compile_together(step)
 
     def recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._recorder.record(step) if self.device.type == "cuda" and not self.portable else step

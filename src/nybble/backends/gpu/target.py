@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import triton
 
+from nybble.backends.gpu.compiling import ONLY_COMPILING
+
 REGISTERS = 65536  # of a processor
 
 
@@ -33,7 +35,8 @@ class Target:
         if not all(grid):
             return None
         with torch.accelerator.device_index(self.device.index):
-            return kernel[grid](*args, PTX=self.ptx, enable_fp_fusion=True, **options)
+            run = partial(kernel.warmup, grid=grid) if ONLY_COMPILING.get() else kernel[grid]
+            return run(*args, PTX=self.ptx, enable_fp_fusion=True, **options)
 
     def prepare(self, kernel: Any, grid: tuple[int, ...], *args: Any) -> Callable[..., None]:
         """Launches, and returns a launch that skips Triton's look-up. It may be given other tensors, aligned alike."""
