@@ -22,9 +22,9 @@ _LONG = 4096  # longer prompts take seconds, and need neither a warm-up nor repe
 
 
 def seconds(call: Callable[[], object], length: int) -> float:
-    """For a short prompt, the median of three after the two that compile and record its steps."""
+    """For a short prompt, the median of up to three calls after the two that compile and record its steps."""
     times = []
-    while len(times) < 5 and (length <= _LONG or sum(times) < 2):
+    while len(times) < 5 and (sum(times) < 2 or (length <= _LONG and len(times) < 3)):
         started = time.perf_counter()
         call()
         times.append(time.perf_counter() - started)

@@ -6,6 +6,7 @@ import signal
 import struct
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from nybble.quantizer.imatrix import _Meter
 from nybble.quantizer.importance import Entry, ImportanceMatrix
 from nybble.source import open_model
 from tests.support.checkpoints import random_model
+from tests.support.kernels import needs_card
 from tests.support.llama_cpp import llama_cpp_logits
 from tests.support.models import SETTINGS, assert_match, run, tiny_model, tiny_parts, write_parts
 
@@ -28,6 +30,7 @@ TEXT = "".join(random.Random(0).choices("abcdefgh \n", k=2400))
 CALIBRATION, UNSEEN = TEXT[:2200], list(TEXT[2200:].encode())
 WIDE = {"block_count": 1, "embedding_length": 256, "feed_forward_length": 256}
 needs_llama_cpp = pytest.mark.skipif("NYBBLE_LLAMA_CPP_BIN" not in os.environ, reason="needs llama.cpp's binaries")
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_card)])
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +43,9 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def command(capsys):
-    def call(line, status=0):
+    def call(line, status=0, device="cpu"):
         with pytest.raises(SystemExit) as ending:
-            main([*line.split(), "--device", "cpu"])
+            main([*line.split(), "--device", device])
         output = capsys.readouterr()
         assert (ending.value.code or 0) == status, output.err
         return output
@@ -76,11 +79,12 @@ def test_a_dry_run_writes_nothing(command):
     assert not Path("out.gguf").exists()
 
 
+@every_device
 @pytest.mark.parametrize("recipe", ["Q4_K_M", "IQ2_M", "IQ1_S", "TQ2_0", "NVFP4"])
-def test_calibration_beats_an_importance_matrix(command, recipe):
-    command("imatrix in.gguf -f text.txt -o imatrix.gguf")
-    command(f"quantize in.gguf weighted.gguf {recipe} --imatrix imatrix.gguf")
-    command(f"quantize in.gguf calibrated.gguf {recipe} --calibrate text.txt")
+def test_calibration_beats_an_importance_matrix(command, recipe, device):
+    command("imatrix in.gguf -f text.txt -o imatrix.gguf", device=device)
+    command(f"quantize in.gguf weighted.gguf {recipe} --imatrix imatrix.gguf", device=device)
+    command(f"quantize in.gguf calibrated.gguf {recipe} --calibrate text.txt", device=device)
     weighted = gguf.open("weighted.gguf")
     assert weighted.tensors == gguf.open("calibrated.gguf").tensors
     facts = [
@@ -90,16 +94,17 @@ def test_calibration_beats_an_importance_matrix(command, recipe):
     assert divergence("calibrated.gguf") < 0.6 * divergence("weighted.gguf")
 
 
+@every_device
 @pytest.mark.parametrize("architecture", SETTINGS)
-def test_every_architecture_is_observed_faithfully_and_calibrates(folder, architecture):
+def test_every_architecture_is_observed_faithfully_and_calibrates(folder, architecture, device):
     path = tiny_model(folder / "tiny.gguf", architecture)
-    model = _Meter(torch.device("cpu")).load(gguf.open(path), len(UNSEEN))
-    assert_match(model.logits(observer.run(model, [UNSEEN[::-1], UNSEEN]))[len(UNSEEN) :], logits(path))
+    model = _Meter(torch.device(device)).load(gguf.open(path), len(UNSEEN))
+    assert_match(model.logits(observer.run(model, [UNSEEN[::-1], UNSEEN]))[len(UNSEEN) :].cpu(), logits(path))
 
     exact = {"token_embd": "F32"}
-    nybble.quantize_model(path, "plain.gguf", "Q4_0", overrides=exact, device="cpu")
+    nybble.quantize_model(path, "plain.gguf", "Q4_0", overrides=exact, device=device)
     nybble.quantize_model(
-        path, "calibrated.gguf", "Q4_0", overrides=exact, calibration=CALIBRATION, chunks=2, device="cpu"
+        path, "calibrated.gguf", "Q4_0", overrides=exact, calibration=CALIBRATION, chunks=2, device=device
     )
     assert divergence("calibrated.gguf", path) < 0.8 * divergence("plain.gguf", path)
 
@@ -111,7 +116,9 @@ def test_a_byte_order_mark_and_crlf_change_nothing(command):
     assert Path("text.gguf").read_bytes() == Path("windows.gguf").read_bytes()
 
 
-def test_experts_that_no_token_reaches(command, folder):
+@every_device
+def test_experts_that_no_token_reaches(command, folder, device):
+    command = partial(command, device=device)
     metadata, arrays = tiny_parts("gpt-oss", settings={"block_count": 1}, optional=["blk.0.ffn_gate_inp.bias"])
     arrays["blk.0.ffn_gate_inp.bias"][:] = [100, -100, 100, -100, -100]
     write_parts(folder / "moe.gguf", metadata, arrays)
