@@ -1,5 +1,6 @@
 """Compiles a cover of the kernels for one target, with no GPU. Run as a module, with the target's name."""
 
+import re
 import sys
 from dataclasses import dataclass
 
@@ -39,6 +40,14 @@ class StandInDriver:
         return 0
 
 
+def check_layouts(compiled):
+    """Triton chooses which thread holds what. A wrong choice gives right results, at a third of the speed."""
+    move = {"_matvec": "convert_layout", "_matmul": "local_load"}.get(compiled.name)
+    if move and compiled.metadata.target.arch == 90:
+        loops = re.findall(r"scf\.for.*?scf\.yield", compiled.asm["ttgir"], re.DOTALL)
+        assert loops and move not in "".join(loops), f"the loop of {compiled.name} moves data between threads"
+
+
 class CompileOnly:
     def __init__(self, kernel, shared_memory):
         self.kernel, self.shared_memory = kernel, shared_memory
@@ -47,6 +56,7 @@ class CompileOnly:
         def compile(*args, **options):
             compiled = self.kernel.warmup(*args, grid=grid, **options)
             assert compiled.metadata.shared <= self.shared_memory, (compiled.name, compiled.metadata.shared)
+            check_layouts(compiled)
             print(compiled.name)
             for arg in args:  # nothing ran, and the host may use an output as an index
                 if isinstance(arg, torch.Tensor):

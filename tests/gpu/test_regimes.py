@@ -29,6 +29,8 @@ from tests.support.models import tiny_model
         (4, "Q4_K", (4096, 2048), "matvec"),
         (5, "Q4_K", (64, 256), "matmul"),
         (4096, "Q4_K", (64, 256), "library"),
+        (65, "F16", (64, 256), "matmul"),
+        (65, "BF16", (64, 256), "library"),
         (16, "Q4_K", (8, 64, 256), "matvec"),
         (4096, "Q4_K", (8, 64, 256), "matmul"),
     ],
@@ -64,6 +66,16 @@ def test_matrices_with_rows_to_fill_the_card(tokens):
     weights = Projection(random_matrix("Q4_K", 24_001, 512))
     assert_matches_reference(gpu(), "linear", randn(tokens, 512), [weights], bound=BOUNDS["bf16"])
     assert_matches_reference(gpu(), "glu", randn(tokens, 512), weights, weights)
+
+
+@needs_card
+@pytest.mark.parametrize(("format", "tokens"), [("IQ3_S", 20), ("Q4_K", 100), ("Q4_K", 700)])
+def test_visits_are_gathered_for_the_copy_engine(format, tokens):
+    ids = randn(tokens, 8).topk(2).indices.int() - 1  # some are out of range
+    gate, up = (Projection(random_matrix(format, 7, 70, 768, seed=seed)) for seed in range(2))
+    routing, norm = Routing(ids), Norm(randn(768), 1e-5)
+    assert_matches_reference(gpu(), "glu", randn(tokens, 768), gate, up, norm=norm, routing=routing)
+    assert_matches_reference(gpu(), "linear", randn(tokens, 2, 768), [gate], routing=routing)
 
 
 @needs_card

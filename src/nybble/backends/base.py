@@ -67,7 +67,10 @@ class Backend(ABC):
 
     @abstractmethod
     def dequantize_rows(self, matrix: Matrix, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
-        """[len(rows), K] of one expert (0 without experts), and no other row. `rows` starts at a multiple of 64."""
+        """[len(rows), K] of one expert (0 without experts), and no other row. `rows` starts at a multiple of 64.
+
+        It may be a view of the weights.
+        """
 
     @abstractmethod
     def embedding(self, ids: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:

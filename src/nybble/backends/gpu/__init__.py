@@ -33,10 +33,11 @@ from nybble.backends.gpu.job import Job
 from nybble.backends.gpu.norm import normalize
 from nybble.backends.gpu.search import GpuSearch
 from nybble.backends.gpu.target import Target, detect, power_of_two
-from nybble.formats import Format
+from nybble.formats import Format, Plain
 
 Regime = Literal["matvec", "matmul", "library"]
 LIBRARY_TOKENS = 257  # from here on, expanding the weights costs less than decoding them for each tile of tokens
+READY_TOKENS = 65  # the same for bfloat16 weights, which the library takes as they are
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,11 @@ class GpuBackend(Backend):
         return out
 
     def dequantize_rows(self, matrix: r.Matrix, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
-        out = self._empty(len(rows), matrix.columns, dtype=dtype)
-        return weights.expand(self.target, matrix, out, first_row=expert * matrix.rows + rows.start)
+        first = expert * matrix.rows + rows.start
+        if isinstance(code := matrix.format.code, Plain) and code.dtype != "float16":  # which PyTorch converts slowly
+            stored = matrix.streams[0].view(getattr(torch, code.dtype)).flatten(0, -2)
+            return stored[first : first + len(rows), : matrix.columns].to(dtype)
+        return weights.expand(self.target, matrix, self._empty(len(rows), matrix.columns, dtype=dtype), first_row=first)
 
     def embedding(self, ids: Tensor, matrix: r.Matrix, scale: float = 1.0) -> Tensor:
         return weights.expand(self.target, matrix, self._empty(len(ids), matrix.columns), ids=ids, scale=scale)
@@ -203,11 +207,9 @@ class GpuBackend(Backend):
             return "matvec" if few else "matmul"
         if len(job.out) <= matvec.MOST_TOKENS:
             return "matmul" if self._narrows and matvec.rereads(job, self.precision == "fast") else "matvec"
-        return (
-            "library"
-            if self._suits_library(len(job.out)) and not matmul.outruns_library(job, self.target)
-            else "matmul"
-        )
+        ready = all(weights.layout_of(p.matrix.format).dtype == "bfloat16" for p in job.projections)
+        suits = self._suits_library(len(job.out), READY_TOKENS if ready else LIBRARY_TOKENS)
+        return "library" if suits and not matmul.outruns_library(job, self.target) else "matmul"
 
     def _multiply(
         self,
@@ -250,11 +252,11 @@ class GpuBackend(Backend):
     def _expands(self, tokens: int, dtype: torch.dtype) -> bool:
         return dtype == self.target.narrow and self._suits_library(tokens)
 
-    def _suits_library(self, tokens: int) -> bool:
+    def _suits_library(self, tokens: int, least: int = LIBRARY_TOKENS) -> bool:
         if self.regime or self.deterministic:
             return self.regime == "library"
         # The library follows PyTorch's global settings for float32, which are not ours to change.
-        return tokens >= LIBRARY_TOKENS and self._narrows and self.device.type != "xpu"
+        return tokens >= least and self._narrows and self.device.type != "xpu"
 
     @property
     def _narrows(self) -> bool:

@@ -39,15 +39,15 @@ def load_rows(
     rows: Streams, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr
 ) -> tl.tensor:
     """For `as_tile`, with zeros from row `count` on unless that is None. Unwritten rows may hold NaN."""
-    row = tl.arange(0, ROWS)
+    row = tl.arange(0, ROWS)[:, None]
     live = row < (ROWS if count is None else count)
     if rows.layout.kind == "float":
         column = tl.arange(0, PADDED)[None, :]
-        loaded = tl.load(rows.low + first * SIZE + (row[:, None] * SIZE + column), live[:, None] & (column < SIZE), 0.0)
+        loaded = tl.load(rows.low + first * SIZE + (row * SIZE + column), live & (column < SIZE), 0.0)
     else:
         UNITS: tl.constexpr = SIZE // 32
-        unit = tl.arange(0, PADDED // 32)[:, None]
-        loaded = load_units(rows, first * UNITS, row[None, :] * UNITS + unit, 0, live[None, :] & (unit < UNITS))
+        unit = tl.arange(0, PADDED // 32)[None, :]
+        loaded = load_units(rows, first * UNITS, row * UNITS + unit, 0, live & (unit < UNITS))
     return loaded
 
 
@@ -57,7 +57,7 @@ def as_tile(rows: Streams, loaded: tl.tensor, DTYPE: tl.constexpr, PTX: tl.const
     if rows.layout.kind == "float":
         tile = loaded
     else:
-        values = tl.permute(opaque(stack(decode.weights(rows, loaded, tl.float16, PTX)), PTX), 1, 0, 2)
+        values = opaque(stack(decode.weights(rows, loaded, tl.float16, PTX)), PTX)
         tile = tl.reshape(values, (values.shape[0], values.shape[1] * 32))
     return tile.to(DTYPE)
 

@@ -91,8 +91,8 @@ def part_arguments(job: Job, programs: list[int]) -> tuple[Part, ...]:
 
 
 @triton.jit
-def owns(part: Part) -> tl.tensor:
-    return (tl.program_id(0) >= part.first_program) & (tl.program_id(0) < part.first_program + part.programs)
+def owns(part: Part, AXIS: tl.constexpr = 0) -> tl.tensor:
+    return (tl.program_id(AXIS) >= part.first_program) & (tl.program_id(AXIS) < part.first_program + part.programs)
 
 
 @triton.jit

@@ -34,6 +34,7 @@ class Tiling:
     resident: int  # threads on each processor
     split: bool  # whether several programs share the columns of a tile
     operands: str  # Triton's name for how float32 operands are multiplied
+    copied: bool  # whether the copy engine brings the activations
 
     @property
     def rows(self) -> int:
@@ -61,10 +62,14 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
     groups, factors = matrix.shape[0] if job.routing else 1, len(job.parts[0])
     chunks, narrow = ceil_div(matrix.columns, CHUNK), dtype != torch.float32
     unit_bytes = max(layout_of(p.matrix.format).low_bytes for p in job.projections)
-    # The largest tile leaves no registers for the addresses of activations, so it needs the copy engine.
-    roomy = target.ptx >= 90 and target.shared_memory > 200 << 10 and factors * unit_bytes <= 64 and not job.routing
     expected = ceil_div(3 * len(job.out), 2 * groups) if job.routing else len(job.out)  # some experts are busier
+    # The largest tile leaves no registers for the addresses of activations, so it needs the copy engine.
+    copies = narrow and target.ptx >= 90 and target.shared_memory > 200 << 10
+    roomy = copies and factors * unit_bytes <= 64 and (not job.routing or expected > MOST_TOKENS)
     tokens = min(max(power_of_two(expected), 16), 32 if not narrow else MOST_TOKENS if roomy else 64)
+    # That also repays two factors at half the size, and weights that keep the L1 cache busy: grids and float32.
+    busy = unit_bytes > 64 or layout_of(matrix.format).kind == "grid"
+    copied = copies and (tokens == MOST_TOKENS or (tokens == 64 and factors == 2) or (tokens == 16 and busy))
 
     # Several programs on a processor cover each other's waits. Tall ones read the activations less often.
     light = narrow and factors == 1 and unit_bytes <= 32
@@ -78,14 +83,14 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
     room, turns = target.processors * resident // (32 * warps), ceil_div(chunks, depth)
     splits = 1 if deterministic else max(1, min(room // tiles, turns // 2, 8))
     splits = ceil_div(turns, ceil_div(turns, splits))  # none is left without a turn
-    return Tiling(units_of(matrix), tokens, warps, depth, stages, resident, splits > 1, operands), splits
+    return Tiling(units_of(matrix), tokens, warps, depth, stages, resident, splits > 1, operands, copied), splits
 
 
 @triton.jit
 def _load_turn(part: Part, first_row: tl.tensor, rows: tl.tensor, turn: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """For each chunk and factor, [4 units, 8 rows a warp, 2]: a thread gets its two rows of a matrix operand."""
-    unit, thread = tl.arange(0, 4)[:, None, None], tl.arange(0, 8 * T.warps)[None, :, None]
-    thread_row, held_row = thread // 8 * 16 + thread % 8, tl.arange(0, 2)[None, None, :] * 8
+    """For each chunk and factor, [2, 8 rows a warp, 4 units]: a thread gets its two rows of a matrix operand."""
+    unit, thread = tl.arange(0, 4)[None, None, :], tl.arange(0, 8 * T.warps)[None, :, None]
+    thread_row, held_row = thread // 8 * 16 + thread % 8, tl.arange(0, 2)[:, None, None] * 8
     first, place = first_row * T.units + turn * 4 * T.depth, thread_row * T.units + unit
     chunks: tl.tuple = ()
     for chunk in tl.static_range(tl.constexpr(T.depth)):
@@ -100,8 +105,8 @@ def _load_turn(part: Part, first_row: tl.tensor, rows: tl.tensor, turn: tl.tenso
 def _accumulate(
     total: tl.tensor, w: Streams, units: tl.tuple, x: tl.tensor, T: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    values = tl.reshape(stack(decode.weights(w, units, x.dtype, PTX)), (4, T.warps, 8, 2, 16, 2))
-    values = tl.reshape(tl.permute(values, 1, 3, 2, 4, 0, 5), (T.rows, 128))
+    values = tl.reshape(stack(decode.weights(w, units, x.dtype, PTX)), (2, T.warps, 8, 4, 16, 2))
+    values = tl.reshape(tl.permute(values, 1, 0, 2, 4, 3, 5), (T.rows, 128))
     return tl.dot(values, x, total, input_precision=T.operands)
 
 
@@ -129,19 +134,20 @@ def _meet(totals: tl.tuple, splits: Splits, ROWS: tl.constexpr, TOKENS: tl.const
 @triton.jit
 def _multiply_part(
     part: Part, io: Io, copier: tl.tensor, schedule: experts.Schedule, splits: Splits, tokens: tl.tensor,
-    ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
+    ROW_AXIS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = T.rows
-    program, slot = tl.program_id(0) - part.first_program, tl.arange(0, T.tokens)[None, :]
+    program, tile = tl.program_id(ROW_AXIS) - part.first_program, tl.program_id(1 - ROW_AXIS)
+    slot = tl.arange(0, T.tokens)[None, :]
     share = tl.cdiv(T.turns, tl.num_programs(2))
     begin, end = tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, T.turns)
     if schedule is None:
-        expert, rows, first = tl.zeros((), tl.int64), part.rows, tl.program_id(1) * T.tokens
+        expert, rows, first = tl.zeros((), tl.int64), part.rows, tile * T.tokens
         count = tokens - first
         output = first + slot
     else:
         await_inputs(PTX)
-        chosen, first, count = experts.read_tile(schedule, tl.program_id(1))
+        chosen, first, count = experts.read_tile(schedule, tile)
         known = chosen < io.experts
         expert, rows = tl.where(known, chosen, 0).to(tl.int64), tl.where(known, part.rows, 0)
         output = tl.load(schedule.visits + first + slot, slot < count, 0)
@@ -186,10 +192,14 @@ def _matmul(
     parts: tl.tuple, io: Io, copier: tl.tensor, schedule: experts.Schedule, splits: Splits, tokens: tl.tensor,
     PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tiles of rows of all parts, tiles of tokens, splits)."""
+    """The grid is (tiles of tokens, tiles of rows of all parts, splits), with the first two swapped for experts.
+
+    So programs that share weights, or an expert's activations, run together and find them in the L2 cache.
+    """
+    ROW_AXIS: tl.constexpr = 1 if schedule is None else 0
     for i in tl.static_range(PARTS):
-        if owns(parts[i]):
-            _multiply_part(parts[i], io, copier, schedule, splits, tokens, ACTIVATION, T, PTX)
+        if owns(parts[i], ROW_AXIS):
+            _multiply_part(parts[i], io, copier, schedule, splits, tokens, ROW_AXIS, ACTIVATION, T, PTX)
 
 
 def whole_tiles(tokens: int) -> int:
@@ -212,17 +222,20 @@ def run(job: Job, target: Target, dtype: torch.dtype, operands: str, determinist
     matrix = job.projections[0].matrix
     programs = [ceil_div(part[0].matrix.rows, tiles.rows) for part in job.parts]
     schedule = job.routing and experts.schedule(target, job.routing, matrix.shape[0], tiles.tokens)
-    grid = (sum(programs), len(schedule.tiles) if schedule else ceil_div(len(job.out), tiles.tokens), splits)
+    token_tiles = len(schedule.tiles) if schedule else ceil_div(len(job.out), tiles.tokens)
+    grid = (sum(programs), token_tiles, splits) if schedule else (token_tiles, sum(programs), splits)
     meeting = None
     if tiles.split:
         arrivals = job.x.new_empty(grid[0] * grid[1], dtype=torch.int32)
         shape = (len(arrivals), splits, len(job.parts[0]), tiles.rows, tiles.tokens)
         meeting = Splits(job.x.new_empty(shape, dtype=torch.float32), arrivals)
 
-    copied = tiles.tokens == MOST_TOKENS  # in whole tiles: the copy engine is slow to fill in rows past the end
-    padded = grid[1] * tiles.tokens if copied else len(job.x), tiles.padded_columns
-    x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, counters=meeting and meeting.arrivals)
-    copier = TensorDescriptor.from_tensor(x, [tiles.tokens, CHUNK]) if copied else None
+    # The copy engine takes neighbouring rows, and is slow to fill in any past the end.
+    visits = schedule.visits if schedule and tiles.copied else None
+    padded = len(job.out) + tiles.tokens if tiles.copied else len(job.x), tiles.padded_columns
+    counters = meeting and meeting.arrivals
+    x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, visits=visits, counters=counters)
+    copier = TensorDescriptor.from_tensor(x, [tiles.tokens, CHUNK]) if tiles.copied else None
     # The count of tokens goes apart, as Triton compiles a tuple again for each divisibility of its numbers.
     io = io_argument(job)._replace(x=x, x_stride=None, norm=None, eps=None, outputs=None)
     target.launch(

@@ -1,7 +1,7 @@
 """A few tokens: one launch from the residual stream to the residual stream, at the speed of memory.
 
 A persistent program covers whole rows. Each thread keeps the activations of a few units in registers, and has the
-next rows' weights in flight while it multiplies the current ones. Tiles are [lanes, rows, depth, tokens]: a thread
+next rows' weights in flight while it multiplies the current ones. Tiles are [tokens, depth, rows, lanes]: a thread
 holds `depth` units of a row, which lie `lanes` apart.
 """
 
@@ -73,7 +73,7 @@ def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
 
 @triton.jit
 def _activations(io: Io, unit: tl.tensor, token: tl.tensor, T: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """Words of 4 int8 codes, or 32 floats, and their scale. Each is [lanes, 1, depth, tokens]."""
+    """Words of 4 int8 codes, or 32 floats, and their scale. Each is [tokens, depth, 1, lanes]."""
     token, column = tl.expand_dims(token, 4), tl.expand_dims(unit, 4) * 32 + tl.arange(0, 32)
     if io.norm is not None:
         weight = tl.load(io.norm + column, column < T.columns, 0.0)
@@ -82,7 +82,7 @@ def _activations(io: Io, unit: tl.tensor, token: tl.tensor, T: tl.constexpr, PTX
     values = tl.load(io.x + token // io.visits * io.x_stride + column, live, 0.0).to(tl.float32)
     scale = tl.full(values.shape[:-1], 1.0, tl.float32)
     if io.norm is not None:
-        squares = tl.sum(tl.sum(tl.sum(values * values, 2, keep_dims=True), 4), 0, keep_dims=True)
+        squares = tl.sum(tl.sum(tl.sum(values * values, 1, keep_dims=True), 4), 3, keep_dims=True)
         scale *= tl.rsqrt(squares / T.columns + io.eps)
         values *= weight
     if T.int8:
@@ -101,7 +101,7 @@ def _activations(io: Io, unit: tl.tensor, token: tl.tensor, T: tl.constexpr, PTX
 def _products(
     w: Streams, units: tl.tuple, x: tl.tuple, x_scale: tl.tensor, used: tl.tensor, PTX: tl.constexpr
 ) -> tl.tensor:
-    """Each thread's part of the dot products: [lanes, rows, 1, tokens]."""
+    """Each thread's part of the dot products: [tokens, 1, rows, lanes]."""
     L: tl.constexpr = w.layout
     total = 0.0
     if len(x) == 32:
@@ -123,23 +123,23 @@ def _products(
             total += decode.scale_of(w, units, group) * centred
             if L.block_bytes == 4:
                 total += decode.offset_of(w, units, group) * x_sum.to(tl.float32)
-    return tl.sum(tl.where(used, total * x_scale, 0.0), 2, keep_dims=True)
+    return tl.sum(tl.where(used, total * x_scale, 0.0), 1, keep_dims=True)
 
 
 @triton.jit
 def _load_rows(
     part: Part, first: tl.tensor, count: tl.tensor, lane: tl.tensor, held: tl.tensor, T: tl.constexpr
 ) -> tl.tuple:
-    row = tl.arange(0, T.rows)[None, :, None, None]
+    row = tl.arange(0, T.rows)[None, None, :, None]
     live = (row < count) & (lane + held < T.units)
     return [load_units(f.w, first * T.units, row * T.units + lane, held, live) for f in part.factors]
 
 
 @triton.jit
 def _multiply_part(part: Part, io: Io, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr) -> None:
-    lane = tl.arange(0, T.lanes)[:, None, None, None]
-    held = tl.arange(0, T.depth)[None, None, :, None] * T.lanes
-    token = tl.program_id(1) * T.tokens + tl.arange(0, T.tokens)[None, None, None, :]
+    lane = tl.arange(0, T.lanes)[None, None, None, :]
+    held = tl.arange(0, T.depth)[None, :, None, None] * T.lanes
+    token = tl.program_id(1) * T.tokens + tl.arange(0, T.tokens)[:, None, None, None]
     begin, step = (tl.program_id(0) - part.first_program) * T.rows, part.programs * T.rows
     expert, readable = tl.zeros((), tl.int64), part.rows
     if io.ids is not None:
@@ -154,19 +154,19 @@ def _multiply_part(part: Part, io: Io, ACTIVATION: tl.constexpr, T: tl.constexpr
     for first in tl.range(begin + step, part.rows + step, step, num_stages=1):
         following = _load_rows(part, base + first, readable - first, lane, held, T)
         # Lane i finishes token i. Shaped and clamped like the weights, the results need not move between threads.
-        row, output = first - step + tl.arange(0, T.rows)[None, :, None, None], tl.program_id(1) * T.tokens + lane
+        row, output = first - step + tl.arange(0, T.rows)[None, None, :, None], tl.program_id(1) * T.tokens + lane
         live = (lane < T.tokens) & (output < io.outputs) & (row < part.rows)
         row = tl.broadcast_to(tl.minimum(row, part.rows - 1), live.shape)
         if io.residual is not None:
             before = tl.load(io.residual + output * io.residual_stride + part.first_column + row, live)
         products = _products(part.factors[0].w, units[0], x, x_scale, held < T.units, PTX)
         if ACTIVATION is None:
-            totals: tl.tuple = (tl.sum(products, 0, keep_dims=True),)
+            totals: tl.tuple = (tl.sum(products, 3, keep_dims=True),)
         else:  # joined, the two sums share their barriers
             products = tl.join(products, _products(part.factors[1].w, units[1], x, x_scale, held < T.units, PTX))
-            totals = tl.split(tl.sum(products, 0, keep_dims=True))
+            totals = tl.split(tl.sum(products, 3, keep_dims=True))
         if T.tokens > 1:
-            totals = [tl.sum(tl.where(token == output, total, 0.0), 3, keep_dims=True) for total in totals]
+            totals = [tl.sum(tl.where(token == output, total, 0.0), 0, keep_dims=True) for total in totals]
         y = finish(totals, part, expert, row, live & (row < readable), ACTIVATION)
         if io.residual is not None:
             y += before

@@ -16,14 +16,15 @@ CHUNK = 128  # columns: four units, which four neighbouring threads bring to the
 def _normalize(
     x: tl.tensor, x_stride: tl.tensor, norm: tl.tensor, eps: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor,
     out: tl.tensor, columns: tl.tensor, out_columns: tl.tensor, counters: tl.tensor, counter_count: tl.tensor,
-    BLOCK: tl.constexpr, INTERLEAVE: tl.constexpr, PTX: tl.constexpr,
+    visits: tl.tensor, visits_each: tl.tensor, BLOCK: tl.constexpr, INTERLEAVE: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (rows, blocks of columns). With a norm, one block covers the row."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if norm is not None:
         weight = tl.load(norm + column, column < columns, 0.0)
     await_inputs(PTX)
-    y = tl.load(x + row * x_stride + column, column < columns, 0.0).to(tl.float32)
+    source = row if visits is None else (tl.load(visits + row) // visits_each).to(tl.int64)
+    y = tl.load(x + source * x_stride + column, column < columns, 0.0).to(tl.float32)
     if norm is not None:
         y *= weight * tl.rsqrt(tl.sum(y * y) / columns + eps)
     if residual is not None:
@@ -47,19 +48,23 @@ def normalize(
     *,
     residual: Tensor | None = None,
     interleave_to: tuple[int, int] | None = None,
+    visits: Tensor | None = None,
     counters: Tensor | None = None,
 ) -> Tensor:
     """norm(x) + residual, for x [T, K].
 
     `interleave_to` is a larger shape, with zeros in its spare columns and its spare rows unwritten. Within each CHUNK
-    the four units then take turns, two values at a time. `counters` is cleared on the way, which saves a launch.
+    the four units then take turns, two values at a time. With a schedule's `visits`, each of those gets a row, in that
+    order. `counters` is cleared on the way, which saves a launch.
     """
     out = torch.empty(interleave_to or x.shape, dtype=dtype, device=x.device)
+    rows = len(x) if visits is None else len(visits)
     block = power_of_two(out.shape[1]) if norm else 2048
     target.launch(
-        _normalize, (len(x), ceil_div(out.shape[1], block)),
+        _normalize, (rows, ceil_div(out.shape[1], block)),
         x, x.stride(0), *(norm or (None, None)), residual, None if residual is None else residual.stride(0),
         out, x.shape[1], out.shape[1], counters, 0 if counters is None else len(counters),
+        visits, None if visits is None else rows // len(x),
         block, interleave_to is not None, num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
     return out

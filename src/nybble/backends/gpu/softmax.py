@@ -82,13 +82,13 @@ def merge(
         tl.store(outputs.arrivals + tile, 0)
         sums, largest, total = no_keys(T.used_rows, G)
         for first in tl.range(0, splits, AT_ONCE, num_stages=1):
-            split = first + tl.arange(0, AT_ONCE)[None, :]
-            theirs, live = partials + (split * T.used_rows + tl.arange(0, T.used_rows)[:, None]) * WIDTH, split < splits
+            split = first + tl.arange(0, AT_ONCE)[:, None]
+            theirs, live = partials + (split * T.used_rows + tl.arange(0, T.used_rows)[None, :]) * WIDTH, split < splits
             their_sums = tl.load(theirs[:, :, None] + column, live[:, :, None], 0.0, cache_modifier=".cg")
             their_largest = tl.load(theirs + G.padded, live, NO_SCORE, cache_modifier=".cg")
             their_total = tl.load(theirs + G.padded + 1, live, 0.0, cache_modifier=".cg")
-            larger = tl.maximum(largest, tl.max(their_largest, 1))
-            weights, fade = tl.exp2(their_largest - larger[:, None]), tl.exp2(largest - larger)
-            sums = sums * fade[:, None] + tl.sum(their_sums * weights[:, :, None], 1)
-            largest, total = larger, total * fade + tl.sum(their_total * weights, 1)
+            larger = tl.maximum(largest, tl.max(their_largest, 0))
+            weights, fade = tl.exp2(their_largest - larger[None, :]), tl.exp2(largest - larger)
+            sums = sums * fade[:, None] + tl.sum(their_sums * weights[:, :, None], 0)
+            largest, total = larger, total * fade + tl.sum(their_total * weights, 0)
         emit((sums, largest, total), outputs, first_token, first_row, count, G)

@@ -58,7 +58,7 @@ def load_units(w: Streams, first: tl.tensor, thread: tl.tensor, held: tl.tensor,
     """The units with flat index `first + thread + held`, or zeros where not `live`. No term carries into a new block.
 
     `first` is an int64 scalar. `held` tells a thread's units apart, and so becomes a constant in each load.
-    The tile's first axis should run along the row: Triton deals it out to neighbouring threads.
+    The tile's last axis should run along the row: Triton deals it out to neighbouring threads.
     """
     L: tl.constexpr = w.layout
     # This hides the contiguity, so that all streams are dealt out alike.

@@ -127,7 +127,7 @@ def _expand(
     units = tl.cdiv(columns, 32)
     tiles = tl.cdiv(units, LANES)
     first, first_unit = (tl.program_id(0) // tiles).to(tl.int64) * ROWS, tl.program_id(0) % tiles * LANES
-    unit, row = first_unit + tl.arange(0, LANES)[:, None], tl.arange(0, ROWS)[None, :]
+    unit, row = first_unit + tl.arange(0, LANES)[None, :], tl.arange(0, ROWS)[:, None]
     if ids is None:
         source = first_row + first
     else:
@@ -135,10 +135,10 @@ def _expand(
         source = tl.load(ids + first).to(tl.int64)
     live = (first + row < count) & (source >= 0) & (source < rows) & (unit < units)
     values = stack(weights(w, load_units(w, source * units, row * units + unit, 0, live), tl.float32, PTX))
-    values = tl.reshape(tl.permute((values * scale).to(out.dtype.element_ty), 1, 0, 2), (ROWS, LANES * 32))
+    values = tl.reshape((values * scale).to(out.dtype.element_ty), (ROWS, LANES * 32))
     if ids is None:
         await_inputs(PTX)
-    row, column = tl.arange(0, ROWS)[:, None], first_unit * 32 + tl.arange(0, LANES * 32)[None, :]
+    column = first_unit * 32 + tl.arange(0, LANES * 32)[None, :]
     tl.store(out + first * columns + row * columns + column, values, (column < columns) & (first + row < count))
 
 
