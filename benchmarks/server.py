@@ -17,8 +17,6 @@ import typer
 
 import nybble
 
-_WARM_UPS = 2  # a step is recorded on its second use
-
 
 def stream(port: int, body: dict) -> int:
     """Reads one streamed completion to its end, and returns its token count."""
@@ -49,7 +47,15 @@ def serving(llm: "nybble.LLM", streams: int) -> Iterator[int]:
     thread.join()
 
 
-def main(model: str, streams: int = 16, prompt: int = 16, tokens: int = 64, rounds: int = 5, device: str = "auto"):
+def main(
+    model: str,
+    streams: int = 16,
+    prompt: int = 16,
+    tokens: int = 64,
+    rounds: int = 5,
+    warm_ups: int = 2,  # a step is recorded on its second use
+    device: str = "auto",
+):
     options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     llm = nybble.load(model, device, speculate=False, reuse_prefixes=False, max_sequences=streams)
     llm.warm_up(math.inf)
@@ -61,11 +67,11 @@ def main(model: str, streams: int = 16, prompt: int = 16, tokens: int = 64, roun
             "server": lambda: clients.submit(through_server, port, prompts, options).result(),
         }
         speeds = {name: [] for name in ways}
-        for _ in range(_WARM_UPS + rounds):
+        for _ in range(warm_ups + rounds):
             for name, run in ways.items():
                 started = time.perf_counter()
                 speeds[name].append(run() / (time.perf_counter() - started))
-    medians = {name: statistics.median(values[_WARM_UPS:]) for name, values in speeds.items()}
+    medians = {name: statistics.median(values[warm_ups:]) for name, values in speeds.items()}
     print(json.dumps({**medians, "ratio": medians["server"] / medians["engine"]}))
 
 
