@@ -155,7 +155,7 @@ def test_a_queued_step_is_one_upload_and_one_replay_ahead_of_the_host(tiny):
 
 
 @every_kind
-def test_a_warm_up_records_decode_steps_and_disturbs_no_request(tiny, architecture):
+def test_a_warm_up_records_steps_and_disturbs_no_request(tiny, architecture):
     llm = load(tiny(architecture), queued=True, context=100, max_sequences=3, speculate=False)
     llm.warm_up(0)
     assert not llm.backend.log
@@ -167,6 +167,23 @@ def test_a_warm_up_records_decode_steps_and_disturbs_no_request(tiny, architectu
     llm.generate([[1], [2], [3]], max_tokens=1, top_k=0, top_p=1)
     assert llm.backend.log == ["upload", "replay", "wait"]
     assert_idle(llm)
+
+
+def test_after_a_warm_up_requests_may_join_in_any_way(tiny):
+    llm = load(tiny(), queued=True, context=100, max_sequences=20, speculate=False)
+    llm.warm_up(math.inf)
+    llm.backend.log.clear()
+    kinds = [GREEDY, {}, {"top_k": 0}, {"top_k": 0, "top_p": 1}]
+    requests = []
+    for index in range(20):
+        sampling = Sampling(max_tokens=60, **{"ignore_eos": True} | kinds[index % 4])
+        started = threading.Event()
+        requests.append(llm.submit(random_tokens(1 + index, index), sampling, lambda _, event=started: event.set()))
+        started.wait()
+    for request in requests[::4]:
+        assert_greedy(tiny(), request.result())
+    llm.close()
+    assert llm.backend.log.count("replay") == llm.backend.log.count("upload") > 60
 
 
 @every_kind

@@ -145,7 +145,7 @@ class Engine:
     def _rehearse(self, chunks: list[Chunk], draws: list[Draw], report: Callable[[Error | None], None]) -> None:
         try:
             self._land()
-            self._runner.launch(chunks, draws)
+            self._runner.rehearse(chunks, draws)
             report(None)
         except Exception as error:
             report(_as_error(error))

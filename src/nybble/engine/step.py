@@ -16,6 +16,7 @@ from torch import Tensor
 from nybble.backends.records import Batch, Draw, Picking
 from nybble.engine.job import Chunk, Job
 from nybble.engine.pool import SPARE
+from nybble.engine.sampler import GREEDY
 from nybble.models import Model, State
 
 _ALIGNMENT = 4  # in words: kernels are specialised on whether a pointer is a multiple of 16 bytes
@@ -46,6 +47,7 @@ class Resident(NamedTuple):
     state: State
     buffer: Tensor
     banned: Tensor  # int64 ids that are never picked
+    logits: Tensor  # [rows, vocabulary]: shared by the recordings that gather rows, which are many
 
 
 def allocate_buffer(model: Model, largest: Shape) -> Tensor:
@@ -75,12 +77,16 @@ class Step:
         """`last_rows` says where each unread token lies among the last step's picks."""
         self._lay_out(chunks, last_rows)
         if self.shape.picking not in (None, "greedy"):
-            self._draws[: len(draws)] = draws
+            self._draws[:] = [*draws, *[GREEDY] * (self.shape.rows - len(draws))]
         self._backend.upload(self._host, self._device)
 
     def compile(self) -> None:
         """After `fill`, as the step's plain PyTorch does run."""
         self._model.compile(self._run)
+
+    def record(self) -> None:
+        """At the next launch, unless that has been done."""
+        self._recorded_at = min(self._recorded_at, self._uses + 1)
 
     def launch(self) -> Tensor:
         """Returns the logits."""
@@ -135,7 +141,7 @@ class Step:
 
 
 def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> Tensor:
-    model, state, buffer, _ = resident
+    model, state, buffer, *_ = resident
     apply = model.backend.apply
     tokens = apply(_gather, buffer, inputs["addresses"]) if shape.picking else inputs["tokens"]
     tables = (inputs[f"pages {kind}"].view(-1, shape.columns) for kind in range(len(model.windows)))
@@ -146,6 +152,8 @@ def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> 
     logits = model.logits(apply(_gather, hidden, inputs["rows"]) if shape.gathers else hidden)
     if shape.picking:
         apply(partial(_pick, resident, shape.picking), logits, inputs["draws"].view(torch.float32).view(shape.rows, -1))
+    if shape.gathers and shape.rows <= len(resident.logits):
+        return apply(resident.logits[: shape.rows].copy_, logits)
     return logits
 
 
