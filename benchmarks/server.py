@@ -53,7 +53,6 @@ def main(
     prompt: int = 16,
     tokens: int = 64,
     rounds: int = 5,
-    warm_ups: int = 2,  # a step is recorded on its second use
     device: str = "auto",
 ):
     options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
@@ -67,11 +66,11 @@ def main(
             "server": lambda: clients.submit(through_server, port, prompts, options).result(),
         }
         speeds = {name: [] for name in ways}
-        for _ in range(warm_ups + rounds):
+        for _ in range(1 + rounds):  # the first starts the clients' process
             for name, run in ways.items():
                 started = time.perf_counter()
                 speeds[name].append(run() / (time.perf_counter() - started))
-    medians = {name: statistics.median(values[warm_ups:]) for name, values in speeds.items()}
+    medians = {name: statistics.median(values[1:]) for name, values in speeds.items()}
     print(json.dumps({**medians, "ratio": medians["server"] / medians["engine"]}))
 
 

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from nybble import formats
 from nybble.backends.gpu import GpuBackend, weights
-from nybble.backends.gpu.target import Target
+from nybble.backends.gpu.target import PLAIN_SHARED, Target
 from nybble.backends.records import Attention, Batch, DeltaNet, Matrix, Norm, Projection, RecurrentState
 
 # What Triton calls it, and the shared memory that a program may use.
@@ -48,6 +48,11 @@ def check_layouts(compiled):
         assert loops and move not in "".join(loops), f"the loop of {compiled.name} moves data between threads"
 
 
+def check_shared_memory(compiled, limit):
+    tritons, reserved = compiled.metadata.shared, re.findall(r"room\[(\d+)", compiled.asm.get("ptx", ""))
+    assert tritons + sum(map(int, reserved)) <= (PLAIN_SHARED if reserved and tritons <= PLAIN_SHARED else limit)
+
+
 class CompileOnly:
     def __init__(self, kernel, shared_memory):
         self.kernel, self.shared_memory = kernel, shared_memory
@@ -55,7 +60,7 @@ class CompileOnly:
     def __getitem__(self, grid):
         def compile(*args, **options):
             compiled = self.kernel.warmup(*args, grid=grid, **options)
-            assert compiled.metadata.shared <= self.shared_memory, (compiled.name, compiled.metadata.shared)
+            check_shared_memory(compiled, self.shared_memory)
             check_layouts(compiled)
             print(compiled.name)
             for arg in args:  # nothing ran, and the host may use an output as an index
@@ -94,6 +99,7 @@ def cover(backend):
     backend.linear(empty(1, 1024), mixed, norm=norm, residual=empty(1, 192))
     backend.linear(empty(16, 1024), [projection("Q6_K", 64, 1024)])
     backend.glu(empty(128, 1024), mixed[0], mixed[2])
+    backend.linear(empty(32, 1024), mixed[1:2])
     routing = backend.route(empty(512, 8), 2)
     backend.combine(
         backend.linear(empty(512, 1024), [projection("IQ4_XS", 8, 64, 1024)], routing=routing), empty(512, 2)

@@ -29,7 +29,8 @@ from tests.support.models import tiny_model
         (4, "Q4_K", (4096, 2048), "matvec"),
         (5, "Q4_K", (64, 256), "matmul"),
         (4096, "Q4_K", (64, 256), "library"),
-        (65, "F16", (64, 256), "matmul"),
+        (65, "F16", (64, 256), "library"),
+        (128, "F16", (64, 256), "matmul"),
         (65, "BF16", (64, 256), "library"),
         (16, "Q4_K", (8, 64, 256), "matvec"),
         (4096, "Q4_K", (8, 64, 256), "matmul"),
@@ -85,6 +86,36 @@ def test_the_least_and_greatest_scales_reach_the_matrix_units(scale):
     blocks[:, -2:] = np.array([scale], np.float16).view(np.uint8)
     weights = [Projection(REFERENCE.store(blocks, formats.named("Q6_K"), (16, 256)))]
     assert_matches_reference(gpu(), "linear", randn(16, 256), weights, bound=BOUNDS["bf16"])
+
+
+@pytest.mark.parametrize("format", ["F16", "F32"])
+@pytest.mark.parametrize("tokens", [5, pytest.param(129, marks=needs_card)])
+def test_threads_take_turns_with_the_bytes_of_floats(format, tokens):
+    backend, x = gpu(regime="matmul"), randn(tokens, 384)
+    gate, up = (Projection(random_matrix(format, 19, 384, seed=seed)) for seed in range(2))
+    assert_matches_reference(backend, "linear", x, [gate, up], norm=Norm(randn(384), 1e-5))
+    assert_matches_reference(backend, "glu", x, gate, up)
+
+
+@needs_card
+@pytest.mark.parametrize("tokens", [1, 3, 16, 32, 64, 128])
+@pytest.mark.parametrize("names", [("IQ1_S", "IQ1_M"), ("Q4_K", "IQ3_S"), ("IQ2_S", "IQ2_S")])
+def test_grids_share_their_room_in_shared_memory(names, tokens):
+    gate, up = (Projection(random_matrix(name, 200, 1024, seed=seed)) for seed, name in enumerate(names))
+    assert_matches_reference(gpu(), "glu", randn(tokens, 1024), gate, up)
+    assert_matches_reference(gpu(), "linear", randn(tokens, 1024), [gate, up])
+
+
+@needs_card
+def test_float16_weights_meet_activations_of_any_size():
+    backend, (gate, up) = gpu(), (Projection(random_matrix("F16", 70, 1000, seed=seed)) for seed in range(2))
+    x = randn(100, 1000) * (sizes := torch.logspace(-20, 20, 100)[:, None])
+    x[1], x[2, 5], x[3, 5] = 0, torch.nan, torch.inf
+    y, expected = backend.linear(*moved((x, [gate, up]), backend)).cpu(), REFERENCE.linear(x, [gate, up])
+    assert not y[1].any() and not y[2:4].isfinite().any()
+    assert error((y / sizes)[4:], (expected / sizes)[4:]) < BOUNDS["bf16"]
+    gate = gate._replace(bias=randn(70))
+    assert_matches_reference(backend, "glu", randn(100, 1000), gate, up, norm=Norm(randn(1000), 1e-5))
 
 
 @needs_card

@@ -71,6 +71,10 @@ class Layout(NamedTuple):
         units = self.block_units
         return units * self.low_bytes, units * self.high_bytes, units * self.side_bytes, self.block_bytes
 
+    @property
+    def grid_vectors(self) -> int:
+        return 256 << self.index.width if self.kind == "grid" else 0
+
 
 @dataclass(frozen=True, eq=False)
 class Reorder:

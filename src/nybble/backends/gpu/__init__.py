@@ -37,7 +37,7 @@ from nybble.formats import Format, Plain
 
 Regime = Literal["matvec", "matmul", "library"]
 LIBRARY_TOKENS = 257  # from here on, expanding the weights costs less than decoding them for each tile of tokens
-READY_TOKENS = 65  # the same for bfloat16 weights, which the library takes as they are
+READY_TOKENS = 65  # the same for weights that the library takes as they are
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,10 @@ class GpuBackend(Backend):
 
     def dequantize_rows(self, matrix: r.Matrix, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
         first = expert * matrix.rows + rows.start
-        if isinstance(code := matrix.format.code, Plain) and code.dtype != "float16":  # which PyTorch converts slowly
+        if isinstance(code := matrix.format.code, Plain):
             stored = matrix.streams[0].view(getattr(torch, code.dtype)).flatten(0, -2)
-            return stored[first : first + len(rows), : matrix.columns].to(dtype)
+            if stored.dtype != torch.float16 or dtype == torch.float16:  # PyTorch converts those slowly
+                return stored[first : first + len(rows), : matrix.columns].to(dtype)
         return weights.expand(self.target, matrix, self._empty(len(rows), matrix.columns, dtype=dtype), first_row=first)
 
     def embedding(self, ids: Tensor, matrix: r.Matrix, scale: float = 1.0) -> Tensor:
@@ -207,8 +208,7 @@ class GpuBackend(Backend):
             return "matvec" if few else "matmul"
         if len(job.out) <= matvec.MOST_TOKENS:
             return "matmul" if self._narrows and matvec.rereads(job, self.precision == "fast") else "matvec"
-        ready = all(weights.layout_of(p.matrix.format).dtype == "bfloat16" for p in job.projections)
-        suits = self._suits_library(len(job.out), READY_TOKENS if ready else LIBRARY_TOKENS)
+        suits = self._suits_library(len(job.out), READY_TOKENS if library.stored_operand(job) else LIBRARY_TOKENS)
         return "library" if suits and not matmul.outruns_library(job, self.target) else "matmul"
 
     def _multiply(
@@ -234,7 +234,7 @@ class GpuBackend(Backend):
             matvec.run(job, self.target, self.precision == "fast")
         elif regime == "library":
             library.run(job, self.target, self)
-        elif not job.routing and (most := matmul.whole_tiles(tokens)) < tokens:
+        elif (most := matmul.whole_tiles(job)) < tokens:
             self._run(job.of_tokens(slice(most)))
             self._run(job.of_tokens(slice(most, None)))
         else:

@@ -36,6 +36,7 @@ class Tiling:
     skip_masks: bool  # where every row sees every key
     warps: int
     stages: int
+    release: bool  # whether the next kernel may start early: see `await_inputs`
 
 
 def tiling(target: Target, g: Geometry, batch: Batch, itemsize: int, deterministic: bool) -> tuple[Tiling, int, int]:
@@ -50,14 +51,15 @@ def tiling(target: Target, g: Geometry, batch: Batch, itemsize: int, determinist
     programs, packed = tiles * g.kv_heads, g.hadamard > 1
 
     # Floats stream through shared memory, where the page table takes half of the stages, so five keep two tiles in
-    # flight. Packed rows pass through registers, and four programs on a processor hide their latency instead.
+    # flight. Single tokens and packed rows do better with several programs on a processor, which cover each other.
     deep = not packed and (rows + 6 * keys) * g.padded * itemsize < target.shared_memory
-    stages = 1 if not deep else 3 if single and programs > 3 * target.processors else 5
-    wanted = (4 if packed else 1) * target.processors // programs
+    stages = 1 if not deep else 3 if single else 5
+    wanted = (4 if packed else 3 if single else 1) * target.processors // programs
     splits = 1 if deterministic else max(1, min(wanted, ceil_div(batch.pages.shape[1] * PAGE, LEAST_KEYS.value)))
-    warps = 8 if rows * g.padded > 8192 or (single and not packed and programs <= target.processors) else 4
-    skip_masks = rows >= 64 and not deterministic
-    return Tiling(single, rows, min(rows, most_rows), keys, splits > 1, skip_masks, warps, stages), tiles, splits
+    sparse = single and not packed and programs * splits <= target.processors
+    warps, release = 8 if rows * g.padded > 8192 or sparse else 4, sparse and g.padded * itemsize <= 256
+    used_rows, skip_masks = min(rows, most_rows), rows >= 64 and not deterministic
+    return Tiling(single, rows, used_rows, keys, splits > 1, skip_masks, warps, stages, release), tiles, splits
 
 
 @triton.jit
@@ -115,7 +117,7 @@ def _begin_single(
     token, index = tl.program_id(0), tl.arange(0, T.used_rows)[:, None]
     kv_head = tl.program_id(1) + 0 * index  # in the queries' shape, so that nothing moves between threads
     head, row = kv_head * G.group + tl.minimum(index, G.group - 1), cache_row(inputs, sequence, position, kv_head, G)
-    await_inputs(PTX, False)
+    await_inputs(PTX, T.release)
     angles, q = heads.load_angles(inputs.rotations, token, G), heads.load_heads(inputs.q, token, head, True, G)
     sums, largest, total = softmax.no_keys(T.used_rows, G)
     if inputs.k.data is not None and appends:

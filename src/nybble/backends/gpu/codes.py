@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from nybble.backends.gpu.grids import look_up
 from nybble.backends.gpu.streams import Streams, field
-from nybble.backends.gpu.vendor import in_register, look_up, pick_bytes
+from nybble.backends.gpu.vendor import in_register, pick_bytes
 
 
 @triton.jit
@@ -16,13 +17,6 @@ def _plane_quad(words: tl.tuple, QUAD: tl.constexpr, TO_BIT: tl.constexpr) -> tl
         word = word >> FROM_BIT - TO_BIT if FROM_BIT >= TO_BIT else word << TO_BIT - FROM_BIT
         word &= ((1 << BITS) - 1 << TO_BIT) * 0x01010101
     return word
-
-
-@triton.jit
-def _grid_vector(w: Streams, units: tl.tuple, INDEX: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """A nibble for each of its 4 or 8 levels."""
-    upper = field(units, w.layout.index.start, w.layout.index.width, INDEX) if w.layout.index.count else 0
-    return look_up(w.grid, units[0][INDEX // 4], INDEX % 4, upper, PTX)
 
 
 @triton.jit
@@ -77,13 +71,13 @@ def _grid_quads(w: Streams, units: tl.tuple, WORD: tl.constexpr, PTX: tl.constex
     signs = _grid_signs(w, units, WORD)
     codes: tl.tuple = ()
     if w.layout.low_bytes == 4:  # vectors of eight have at most four levels, so one look-up serves both signs
-        places = _grid_vector(w, units, WORD, PTX) | signs
+        places = look_up(w, units, WORD, PTX) | signs
         for half in tl.static_range(2):
             codes += (_pick_constant(_word(TABLE, 0), _word(TABLE, 8), places >> 16 * half, PTX),)
     else:
         choices = signs | in_register(0x32103210, PTX)
         for half in tl.static_range(2):
-            plain = _pick_constant(_word(TABLE, 0), _word(TABLE, 4), _grid_vector(w, units, 2 * WORD + half, PTX), PTX)
+            plain = look_up(w, units, 2 * WORD + half, PTX)
             codes += (pick_bytes(plain, _four_times(2 * w.layout.zero) - plain, choices >> 16 * half, PTX),)
     return codes
 

@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble.backends import records
-from nybble.backends.gpu.weights import as_argument
+from nybble.backends.gpu import grids
+from nybble.backends.gpu.weights import as_argument, layout_of
 from nybble.backends.records import Activation, Norm, Projection, Routing
 
 CLAMP, CLAMPED_SLOPE = tl.constexpr(records.CLAMP), tl.constexpr(records.CLAMPED_SLOPE)
@@ -28,6 +29,11 @@ class Job(NamedTuple):
     def parts(self) -> list[tuple[Projection, ...]]:
         """The projections behind each run of output columns."""
         return [self.projections] if self.activation else [(projection,) for projection in self.projections]
+
+    @property
+    def grid_bytes(self) -> int:
+        """The shared memory that any one part needs for its grids."""
+        return max(grids.room_for(layout_of(p.matrix.format) for p in part) for part in self.parts)
 
     def of_tokens(self, tokens: slice) -> "Job":
         """Only without `routing`."""

@@ -10,13 +10,14 @@ from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, part_arg
 from nybble.backends.gpu.norm import normalize
 from nybble.backends.gpu.target import Target, ceil_div
 from nybble.backends.gpu.vendor import await_inputs
+from nybble.backends.gpu.weights import layout_of
 
 _BLOCK = 2048
 
 
 @triton.jit
 def _finish(
-    part: Part, io: Io, sums: tl.tensor, up_sums: tl.tensor,
+    part: Part, io: Io, sums: tl.tensor, up_sums: tl.tensor, scales: tl.tensor,
     ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """The sums have the shape of `io.out`, and may be it. The grid is (tokens, blocks of the part's rows)."""
@@ -26,21 +27,33 @@ def _finish(
     totals: tl.tuple = (tl.load(sums + place, live).to(tl.float32),)
     if ACTIVATION is not None:
         totals += (tl.load(up_sums + place, live).to(tl.float32),)
+    if scales is not None:
+        totals = [total * tl.load(scales + token) for total in totals]
     y = finish(totals, part, 0, row, live, ACTIVATION)
     if io.residual is not None:
         y += tl.load(io.residual + token * io.residual_stride + part.first_column + row, live)
     tl.store(io.out + place, y, live)
 
 
+def stored_operand(job: Job) -> torch.dtype | None:
+    """The weights' own type, if they need no expanding. Float16 costs a pass over the outputs, so those must be few."""
+    types = {layout_of(p.matrix.format).dtype for p in job.projections}
+    if types == {"float16"} and 2 * len(job.out) < job.x.shape[1]:
+        return torch.float16
+    return torch.bfloat16 if types == {"bfloat16"} else None
+
+
 def run(job: Job, target: Target, backend: Backend) -> None:
-    x, out = job.x, job.out
-    if job.norm or x.dtype != target.narrow:
-        x = normalize(target, x, job.norm, target.narrow)
-    up = torch.empty_like(out) if job.activation else None
+    x, out, operand = job.x, job.out, stored_operand(job) or target.narrow
+    scales = out.new_empty(len(out), dtype=torch.float32) if operand == torch.float16 else None
+    if job.norm or x.dtype != operand or scales is not None:
+        x = normalize(target, x, job.norm, operand, scales=scales)
+    sums = out if out.dtype in (operand, torch.float32) else torch.empty_like(out, dtype=torch.float32)
+    up = torch.empty_like(sums) if job.activation else None
     for projections, part in zip(job.parts, part_arguments(job, [0] * len(job.parts)), strict=True):
-        for projection, sums in zip(projections, (out, up), strict=False):
-            assert sums is not None
-            multiply(backend, x, projection.matrix, sums[:, part.first_column : part.first_column + part.rows])
-        if any(extra is not None for extra in (up, job.residual, projections[0].bias, projections[0].scale)):
+        for projection, into in zip(projections, (sums, up), strict=False):
+            assert into is not None
+            multiply(backend, x, projection.matrix, into[:, part.first_column : part.first_column + part.rows])
+        if any(extra is not None for extra in (up, scales, job.residual, projections[0].bias, projections[0].scale)):
             grid = (len(out), ceil_div(part.rows, _BLOCK))
-            target.launch(_finish, grid, part, io_argument(job), out, up, job.activation, _BLOCK)
+            target.launch(_finish, grid, part, io_argument(job), sums, up, scales, job.activation, _BLOCK)

@@ -12,14 +12,15 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nybble.backends.gpu import decode, experts
+from nybble.backends.gpu import decode, experts, grids
 from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, owns, part_arguments
 from nybble.backends.gpu.norm import CHUNK, normalize
-from nybble.backends.gpu.streams import Streams, load_units
+from nybble.backends.gpu.streams import Streams, as_words, load_units
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.tuples import stack
-from nybble.backends.gpu.vendor import await_inputs, drain_dots
+from nybble.backends.gpu.vendor import await_inputs, drain_dots, reserve_shared
 from nybble.backends.gpu.weights import is_small, layout_of, units_of
+from nybble.formats.layout import UNIT
 
 MOST_TOKENS = 128  # in a tile
 
@@ -27,6 +28,7 @@ MOST_TOKENS = 128  # in a tile
 @dataclass(frozen=True)
 class Tiling:
     units: int  # of a row
+    run: int  # neighbouring columns that go to one thread
     tokens: int
     warps: int  # of 32 threads; each owns 16 rows
     depth: int  # chunks in each turn of the loop
@@ -35,6 +37,7 @@ class Tiling:
     split: bool  # whether several programs share the columns of a tile
     operands: str  # Triton's name for how float32 operands are multiplied
     copied: bool  # whether the copy engine brings the activations
+    grid_bytes: int
 
     @property
     def rows(self) -> int:
@@ -56,6 +59,13 @@ class Splits(NamedTuple):
     arrivals: Any  # int32 [tiles], zero at the start
 
 
+def _run_length(job: Job) -> int:
+    """A unit, or for floats 16 bytes: theirs are so long that each thread would load from a cache line of its own."""
+    first, *others = (p.matrix for p in job.projections)
+    spreads = layout_of(first.format).kind == "float" and all(other.format == first.format for other in others)
+    return 16 // first.format.block_bytes if spreads and first.columns % CHUNK == 0 else UNIT
+
+
 def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, deterministic: bool) -> tuple[Tiling, int]:
     """The tiles, and how many programs share the columns of each."""
     matrix = job.projections[0].matrix
@@ -65,11 +75,11 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
     expected = ceil_div(3 * len(job.out), 2 * groups) if job.routing else len(job.out)  # some experts are busier
     # The largest tile leaves no registers for the addresses of activations, so it needs the copy engine.
     copies = narrow and target.ptx >= 90 and target.shared_memory > 200 << 10
-    roomy = copies and factors * unit_bytes <= 64 and (not job.routing or expected > MOST_TOKENS)
+    roomy = copies and (factors == 1 or unit_bytes <= 32) and (not job.routing or expected > MOST_TOKENS)
     tokens = min(max(power_of_two(expected), 16), 32 if not narrow else MOST_TOKENS if roomy else 64)
-    # That also repays two factors at half the size, and weights that keep the L1 cache busy: grids and float32.
-    busy = unit_bytes > 64 or layout_of(matrix.format).kind == "grid"
-    copied = copies and (tokens == MOST_TOKENS or (tokens == 64 and factors == 2) or (tokens == 16 and busy))
+    # That also repays two factors at half the size, and grids, whose look-ups the other way's fences would hold up.
+    is_grid = layout_of(matrix.format).kind == "grid"
+    copied = copies and (tokens == MOST_TOKENS or (tokens == 64 and factors == 2) or is_grid)
 
     # Several programs on a processor cover each other's waits. Tall ones read the activations less often.
     light = narrow and factors == 1 and unit_bytes <= 32
@@ -83,7 +93,8 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
     room, turns = target.processors * resident // (32 * warps), ceil_div(chunks, depth)
     splits = 1 if deterministic else max(1, min(room // tiles, turns // 2, 8))
     splits = ceil_div(turns, ceil_div(turns, splits))  # none is left without a turn
-    return Tiling(units_of(matrix), tokens, warps, depth, stages, resident, splits > 1, operands, copied), splits
+    sizes = units_of(matrix), _run_length(job), tokens, warps, depth, stages, resident
+    return Tiling(*sizes, splits > 1, operands, copied, job.grid_bytes), splits
 
 
 @triton.jit
@@ -97,7 +108,8 @@ def _load_turn(part: Part, first_row: tl.tensor, rows: tl.tensor, turn: tl.tenso
         live = thread_row + held_row < rows
         if T.units % (4 * T.depth):
             live &= (turn * T.depth + chunk) * 4 + unit < T.units
-        chunks += ([load_units(f.w, first, place, held_row * T.units + 4 * chunk, live) for f in part.factors],)
+        held = held_row * T.units + 4 * chunk
+        chunks += ([load_units(f.w, first, place, held, live, T.run < 32) for f in part.factors],)
     return chunks
 
 
@@ -105,7 +117,7 @@ def _load_turn(part: Part, first_row: tl.tensor, rows: tl.tensor, turn: tl.tenso
 def _accumulate(
     total: tl.tensor, w: Streams, units: tl.tuple, x: tl.tensor, T: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    values = tl.reshape(stack(decode.weights(w, units, x.dtype, PTX)), (2, T.warps, 8, 4, 16, 2))
+    values = tl.reshape(stack(decode.weights(w, as_words(units, PTX), x.dtype, PTX)), (2, T.warps, 8, 4, 16, 2))
     values = tl.reshape(tl.permute(values, 1, 0, 2, 4, 3, 5), (T.rows, 128))
     return tl.dot(values, x, total, input_precision=T.operands)
 
@@ -134,7 +146,7 @@ def _meet(totals: tl.tuple, splits: Splits, ROWS: tl.constexpr, TOKENS: tl.const
 @triton.jit
 def _multiply_part(
     part: Part, io: Io, copier: tl.tensor, schedule: experts.Schedule, splits: Splits, tokens: tl.tensor,
-    ROW_AXIS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
+    room: tl.tensor, ROW_AXIS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = T.rows
     program, tile = tl.program_id(ROW_AXIS) - part.first_program, tl.program_id(1 - ROW_AXIS)
@@ -155,6 +167,7 @@ def _multiply_part(
     if count > 0:
         first_row, rows_left = expert * part.rows + program * ROWS, rows - program * ROWS
         current = _load_turn(part, first_row, rows_left, begin, T)
+        shared = grids.stage(part.factors, room)
         if schedule is None:
             await_inputs(PTX)
             x = io.x + first.to(tl.int64) * T.padded_columns + slot * T.padded_columns + tl.arange(0, 128)[:, None]
@@ -166,9 +179,9 @@ def _multiply_part(
             for chunk in tl.static_range(tl.constexpr(T.depth)):
                 at = (turn * T.depth + chunk) * 128
                 x_tile = tl.load(x + at, slot < count, 0.0) if copier is None else copier.load([first, at]).T
-                total = _accumulate(total, part.factors[0].w, current[chunk][0], x_tile, T, PTX)
+                total = _accumulate(total, grids.staged(part.factors, 0, shared), current[chunk][0], x_tile, T, PTX)
                 if ACTIVATION is not None:
-                    up = _accumulate(up, part.factors[1].w, current[chunk][1], x_tile, T, PTX)
+                    up = _accumulate(up, grids.staged(part.factors, 1, shared), current[chunk][1], x_tile, T, PTX)
             drain_dots(PTX)
             current = following
 
@@ -197,15 +210,17 @@ def _matmul(
     So programs that share weights, or an expert's activations, run together and find them in the L2 cache.
     """
     ROW_AXIS: tl.constexpr = 1 if schedule is None else 0
+    room = reserve_shared(T.grid_bytes, PTX)
     for i in tl.static_range(PARTS):
         if owns(parts[i], ROW_AXIS):
-            _multiply_part(parts[i], io, copier, schedule, splits, tokens, ROW_AXIS, ACTIVATION, T, PTX)
+            _multiply_part(parts[i], io, copier, schedule, splits, tokens, room, ROW_AXIS, ACTIVATION, T, PTX)
 
 
-def whole_tiles(tokens: int) -> int:
-    """How many of the tokens to multiply at once. A short last tile costs less on its own, in a smaller shape."""
-    rest = tokens % MOST_TOKENS
-    return tokens - rest if tokens > MOST_TOKENS and rest <= MOST_TOKENS // 2 else tokens
+def whole_tiles(job: Job) -> int:
+    """How many tokens to multiply at once. A short last tile costs less on its own, unless it has floats to reread."""
+    tokens, rest = len(job.out), len(job.out) % MOST_TOKENS
+    whole = job.routing or layout_of(job.projections[0].matrix.format).kind == "float"
+    return tokens if whole or tokens < MOST_TOKENS or rest > MOST_TOKENS // 2 else tokens - rest
 
 
 def outruns_library(job: Job, target: Target) -> bool:
@@ -234,11 +249,12 @@ def run(job: Job, target: Target, dtype: torch.dtype, operands: str, determinist
     visits = schedule.visits if schedule and tiles.copied else None
     padded = len(job.out) + tiles.tokens if tiles.copied else len(job.x), tiles.padded_columns
     counters = meeting and meeting.arrivals
-    x = normalize(target, job.x, job.norm, dtype, interleave_to=padded, visits=visits, counters=counters)
+    x = normalize(target, job.x, job.norm, dtype, padded=padded, run=tiles.run, visits=visits, counters=counters)
     copier = TensorDescriptor.from_tensor(x, [tiles.tokens, CHUNK]) if tiles.copied else None
     # The count of tokens goes apart, as Triton compiles a tuple again for each divisibility of its numbers.
     io = io_argument(job)._replace(x=x, x_stride=None, norm=None, eps=None, outputs=None)
     target.launch(
         _matmul, grid, part_arguments(job, programs), io, copier, schedule, meeting, len(job.out),
         len(programs), job.activation, tiles, num_warps=tiles.warps, num_stages=tiles.stages, resident=tiles.resident,
+        crowded=tiles.grid_bytes > 0 and tiles.tokens * dtype.itemsize > 32,
     )  # fmt: skip

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from nybble.backends.gpu import decode
+from nybble.backends.gpu import decode, grids
 from nybble.backends.gpu.codes import quads
 from nybble.backends.gpu.job import Io, Job, Part, finish, io_argument, owns, part_arguments
-from nybble.backends.gpu.streams import Streams, load_units
+from nybble.backends.gpu.streams import Streams, as_words, load_units
 from nybble.backends.gpu.target import Target, ceil_div, power_of_two
 from nybble.backends.gpu.tuples import unstack
-from nybble.backends.gpu.vendor import await_inputs, dot4
+from nybble.backends.gpu.vendor import await_inputs, dot4, reserve_shared
 from nybble.backends.gpu.weights import is_small, layout_of, units_of
 from nybble.formats.layout import UNIT
 
@@ -36,6 +36,7 @@ class Tiling:
     tokens: int  # that share one pass over the weights
     warps: int
     resident: int  # threads on each processor
+    grid_bytes: int
 
     @property
     def units(self) -> int:
@@ -56,19 +57,31 @@ def tiling(job: Job, target: Target, quantize_activations: bool) -> Tiling:
     matrix, int8 = job.projections[0].matrix, _takes_int8(job, quantize_activations)
     tokens = min(power_of_two(len(job.out)), MOST_TOKENS) if int8 and not job.routing else 1
     units = max(8, power_of_two(units_of(matrix)))
-    # Depth saves sums across threads, as far as the registers go: a unit's activations take 10 as int8, 32 as floats.
-    costly = job.activation and any(
-        layout_of(p.matrix.format).kind == "table" or not is_small(p.matrix.format) for p in job.projections
-    )
-    depth = 1 if not int8 else 2 if costly and tokens > 1 else 4
+    depth, resident = _registers(job, tokens, units) if int8 else (1, 512)
     depth = max(min(depth, units // 8), units // 512)
     lanes = units // depth
-    threads = max(lanes, 256)
-    # About 64 bytes a thread in flight cover the latency of memory.
+    threads = max(lanes, 256 if resident % 256 == 0 else 128)
+    # About 64 bytes a thread in flight cover the latency of memory. Fewer threads want more, if the loop is long.
+    long = tokens > 2 and not job.activation and units <= 128 and job.out.shape[1] >= 128 * target.processors
+    lean = all(is_small(p.matrix.format) and layout_of(p.matrix.format).s.count <= 1 for p in job.projections)
+    in_flight = 128 if long and lean else 64
     unit_bytes = max(sum(max(layout_of(p.matrix.format).low_bytes, 16) for p in part) for part in job.parts)
-    rows = power_of_two(64 // (unit_bytes * depth)) * threads // lanes
-    resident = max(threads, 256 if tokens > 1 or (int8 and costly) else 512)
-    return Tiling(matrix.columns, int8, lanes, rows, depth, tokens, threads // target.warp, resident)
+    rows = power_of_two(in_flight // (unit_bytes * depth)) * threads // lanes
+    warps = threads // target.warp
+    return Tiling(matrix.columns, int8, lanes, rows, depth, tokens, warps, max(threads, resident), job.grid_bytes)
+
+
+def _registers(job: Job, tokens: int, units: int) -> tuple[int, int]:
+    """The depth, which saves sums across threads, and the resident threads. A unit's activations take 10 registers."""
+    layout, formats = layout_of(job.projections[0].matrix.format), [p.matrix.format for p in job.projections]
+    costly = job.activation and any(layout_of(each).kind == "table" or not is_small(each) for each in formats)
+    if tokens == 1:
+        if job.norm and units <= 64 and layout.low_bytes >= 16:  # so that a warp still reads a single row
+            return 2, 512
+        return 4, 256 if costly else 512
+    if tokens == 2 and units <= 256 and not costly:
+        return (4, 384) if layout.kind == "grid" and units <= 128 and not job.activation else (2, 512)
+    return 2 if costly else 4, 256
 
 
 @triton.jit
@@ -103,7 +116,7 @@ def _products(
 ) -> tl.tensor:
     """Each thread's part of the dot products: [tokens, 1, rows, lanes]."""
     L: tl.constexpr = w.layout
-    total = 0.0
+    units, total = as_words(units, PTX), 0.0
     if len(x) == 32:
         values = decode.weights(w, units, tl.float32, PTX)
         for i in tl.static_range(32):
@@ -136,7 +149,9 @@ def _load_rows(
 
 
 @triton.jit
-def _multiply_part(part: Part, io: Io, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr) -> None:
+def _multiply_part(
+    part: Part, io: Io, room: tl.tensor, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr
+) -> None:
     lane = tl.arange(0, T.lanes)[None, None, None, :]
     held = tl.arange(0, T.depth)[None, :, None, None] * T.lanes
     token = tl.program_id(1) * T.tokens + tl.arange(0, T.tokens)[:, None, None, None]
@@ -149,6 +164,7 @@ def _multiply_part(part: Part, io: Io, ACTIVATION: tl.constexpr, T: tl.constexpr
         expert, readable = tl.where(known, chosen, 0).to(tl.int64), tl.where(known, part.rows, 0)
     base = expert * part.rows
     units = _load_rows(part, base + begin, readable - begin, lane, held, T)
+    room = grids.stage(part.factors, room)
     x, x_scale = _activations(io, lane + held, token, T, PTX)
 
     for first in tl.range(begin + step, part.rows + step, step, num_stages=1):
@@ -159,12 +175,12 @@ def _multiply_part(part: Part, io: Io, ACTIVATION: tl.constexpr, T: tl.constexpr
         row = tl.broadcast_to(tl.minimum(row, part.rows - 1), live.shape)
         if io.residual is not None:
             before = tl.load(io.residual + output * io.residual_stride + part.first_column + row, live)
-        products = _products(part.factors[0].w, units[0], x, x_scale, held < T.units, PTX)
+        products = _products(grids.staged(part.factors, 0, room), units[0], x, x_scale, held < T.units, PTX)
         if ACTIVATION is None:
             totals: tl.tuple = (tl.sum(products, 3, keep_dims=True),)
         else:  # joined, the two sums share their barriers
-            products = tl.join(products, _products(part.factors[1].w, units[1], x, x_scale, held < T.units, PTX))
-            totals = tl.split(tl.sum(products, 3, keep_dims=True))
+            ups = _products(grids.staged(part.factors, 1, room), units[1], x, x_scale, held < T.units, PTX)
+            totals = tl.split(tl.sum(tl.join(products, ups), 3, keep_dims=True))
         if T.tokens > 1:
             totals = [tl.sum(tl.where(token == output, total, 0.0), 0, keep_dims=True) for total in totals]
         y = finish(totals, part, expert, row, live & (row < readable), ACTIVATION)
@@ -179,9 +195,10 @@ def _matvec(
     parts: tl.tuple, io: Io, PARTS: tl.constexpr, ACTIVATION: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr
 ) -> None:
     """The grid is (the programs of all parts, groups of tokens)."""
+    room = reserve_shared(T.grid_bytes, PTX)
     for i in tl.static_range(PARTS):
         if owns(parts[i]):
-            _multiply_part(parts[i], io, ACTIVATION, T, PTX)
+            _multiply_part(parts[i], io, room, ACTIVATION, T, PTX)
 
 
 def run(job: Job, target: Target, quantize_activations: bool) -> None:

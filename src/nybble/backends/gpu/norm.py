@@ -16,9 +16,10 @@ CHUNK = 128  # columns: four units, which four neighbouring threads bring to the
 def _normalize(
     x: tl.tensor, x_stride: tl.tensor, norm: tl.tensor, eps: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor,
     out: tl.tensor, columns: tl.tensor, out_columns: tl.tensor, counters: tl.tensor, counter_count: tl.tensor,
-    visits: tl.tensor, visits_each: tl.tensor, BLOCK: tl.constexpr, INTERLEAVE: tl.constexpr, PTX: tl.constexpr,
+    visits: tl.tensor, visits_each: tl.tensor, scales: tl.tensor,
+    BLOCK: tl.constexpr, RUN: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (rows, blocks of columns). With a norm, one block covers the row."""
+    """The grid is (rows, blocks of columns). With a norm or scales, one block covers the row."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if norm is not None:
         weight = tl.load(norm + column, column < columns, 0.0)
@@ -29,9 +30,13 @@ def _normalize(
         y *= weight * tl.rsqrt(tl.sum(y * y) / columns + eps)
     if residual is not None:
         y += tl.load(residual + row * residual_stride + column, column < columns)
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(y)) / 2**14, 1e-30)
+        tl.store(scales + row, scale)
+        y *= 1 / scale
     y = y.to(out.dtype.element_ty)
-    if INTERLEAVE:
-        y = tl.reshape(tl.permute(tl.reshape(y, (BLOCK // 128, 4, 16, 2)), 0, 2, 1, 3), (BLOCK,))
+    if RUN:
+        y = tl.reshape(tl.permute(tl.reshape(y, (BLOCK // (4 * RUN), 4, RUN // 2, 2)), 0, 2, 1, 3), (BLOCK,))
     tl.store(out + row * out_columns + column, y, column < out_columns)
     if counters is not None:  # noqa: SIM102 (the first test is settled at compile time)
         if row + tl.program_id(1) == 0:
@@ -47,24 +52,27 @@ def normalize(
     dtype: torch.dtype = torch.float32,
     *,
     residual: Tensor | None = None,
-    interleave_to: tuple[int, int] | None = None,
+    padded: tuple[int, int] | None = None,
+    run: int = 0,
     visits: Tensor | None = None,
     counters: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """norm(x) + residual, for x [T, K].
 
-    `interleave_to` is a larger shape, with zeros in its spare columns and its spare rows unwritten. Within each CHUNK
-    the four units then take turns, two values at a time. With a schedule's `visits`, each of those gets a row, in that
-    order. `counters` is cleared on the way, which saves a launch.
+    `padded` is a larger shape, with zeros in its spare columns and its spare rows unwritten. With `run`, each four runs
+    of that many columns take turns, two values at a time. With a schedule's `visits`, each of those gets a row, in
+    that order. `counters` is cleared on the way, which saves a launch. With `scales` [T], each row is divided
+    by one that makes it fit float16's range.
     """
-    out = torch.empty(interleave_to or x.shape, dtype=dtype, device=x.device)
+    out = torch.empty(padded or x.shape, dtype=dtype, device=x.device)
     rows = len(x) if visits is None else len(visits)
-    block = power_of_two(out.shape[1]) if norm else 2048
+    block = power_of_two(out.shape[1]) if norm or scales is not None else 2048
     target.launch(
         _normalize, (rows, ceil_div(out.shape[1], block)),
         x, x.stride(0), *(norm or (None, None)), residual, None if residual is None else residual.stride(0),
         out, x.shape[1], out.shape[1], counters, 0 if counters is None else len(counters),
-        visits, None if visits is None else rows // len(x),
-        block, interleave_to is not None, num_warps=min(max(block // 512, 1), 16),
+        visits, None if visits is None else rows // len(x), scales,
+        block, run, num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
     return out

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu.tuples import unstack
+from nybble.backends.gpu.vendor import widened
 from nybble.formats import layout
 
 SIDE_START = tl.constexpr(layout.SIDE_START)
@@ -28,14 +29,15 @@ class Streams(NamedTuple):
     high: Any  # int32 or int16
     side: Any  # int16 or uint8
     block: Any  # int32 or int16
-    grid: Any  # int32, or int16 for vectors of four
+    grid: Any  # int32, or an address in shared memory: see `grids`
     layout: Constant
 
 
 @triton.jit
 def _load_words(
-    stream: tl.tensor, index: tl.tuple, live: tl.tensor, BYTES: tl.constexpr, SHARED_BY: tl.constexpr = 1
-) -> tl.tuple:
+    stream: tl.tensor, index: tl.tuple, live: tl.tensor, BYTES: tl.constexpr,
+    SHARED_BY: tl.constexpr = 1, SPREAD: tl.constexpr = False,
+) -> tl.tuple:  # fmt: skip
     """The `BYTES` of each unit, as a tuple of words, or of one narrower integer."""
     words: tl.tuple = ()
     if BYTES > 0:
@@ -44,9 +46,12 @@ def _load_words(
             pointers += index[term] // SHARED_BY * max(BYTES // 4, 1)
         if BYTES > 4:
             WIDTH: tl.constexpr = 2 if BYTES == 8 else 4
+            STEP: tl.constexpr = 4 * WIDTH if SPREAD else WIDTH
+            if SPREAD:
+                pointers += (index[1] & 3) * (WIDTH - BYTES // 4)
             pointers = tl.expand_dims(pointers, -1) + tl.arange(0, WIDTH)
             for part in tl.static_range(BYTES // 4 // WIDTH):
-                vector = tl.load(pointers + part * WIDTH, tl.expand_dims(live, -1), 0, eviction_policy="evict_first")
+                vector = tl.load(pointers + part * STEP, tl.expand_dims(live, -1), 0, eviction_policy="evict_first")
                 words += unstack(vector, WIDTH)
         else:
             words = (tl.load(pointers, live, 0),)
@@ -54,21 +59,30 @@ def _load_words(
 
 
 @triton.jit
-def load_units(w: Streams, first: tl.tensor, thread: tl.tensor, held: tl.tensor, live: tl.tensor) -> tl.tuple:
+def load_units(
+    w: Streams, first: tl.tensor, thread: tl.tensor, held: tl.tensor, live: tl.tensor, SPREAD: tl.constexpr = False
+) -> tl.tuple:
     """The units with flat index `first + thread + held`, or zeros where not `live`. No term carries into a new block.
 
     `first` is an int64 scalar. `held` tells a thread's units apart, and so becomes a constant in each load.
     The tile's last axis should run along the row: Triton deals it out to neighbouring threads.
+    Floats may be `SPREAD`: each four threads then take turns with their units' bytes, 16 at a time.
     """
     L: tl.constexpr = w.layout
     # This hides the contiguity, so that all streams are dealt out alike.
     index = first, tl.minimum(thread, 1 << 30), tl.minimum(held, 1 << 30)
     return (
-        _load_words(w.low, index, live, L.low_bytes),
+        _load_words(w.low, index, live, L.low_bytes, SPREAD=SPREAD),
         _load_words(w.high, index, live, L.high_bytes),
         _load_words(w.side, index, live, L.side_bytes),
         _load_words(w.block, index, live, L.block_bytes, L.block_units),
     )
+
+
+@triton.jit
+def as_words(units: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
+    """For units that were loaded in an earlier turn of a loop."""
+    return [[widened(word, PTX) for word in stream] for stream in units]
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import triton
 from nybble.backends.gpu.compiling import ONLY_COMPILING
 
 REGISTERS = 65536  # of a processor
+PLAIN_SHARED = 48 << 10  # bytes that a program on an NVIDIA card gets without asking
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,20 @@ class Target:
     warp: int = 32
     narrow: torch.dtype = torch.bfloat16  # what activations are narrowed to for the matrix units
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, resident: int = 0, **options: Any) -> Any:
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], *args: Any, resident: int = 0, crowded: bool = False, **options: Any
+    ) -> Any:
         """Every kernel takes `PTX`, and calls `vendor.await_inputs` before it touches what the last one wrote.
 
-        Registers are capped so that `resident` threads fit on a processor.
+        Registers are capped so that `resident` threads fit on a processor. A kernel is `crowded` if
+        `vendor.reserve_shared` may take its shared memory past `PLAIN_SHARED`.
         """
         if self.ptx >= 90:
             options["launch_pdl"] = True
         if self.ptx and resident:
             options["maxnreg"] = min(REGISTERS // resident, 255)
+        if self.ptx and crowded:  # Triton asks the driver for more only if its own part needs more
+            options["min_shared_mem"] = PLAIN_SHARED + 1
         if not all(grid):
             return None
         with torch.accelerator.device_index(self.device.index):

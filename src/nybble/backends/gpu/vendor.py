@@ -36,26 +36,6 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor, PTX: tl.cons
 
 
 @triton.jit
-def look_up(table: tl.tensor, word: tl.tensor, BYTE: tl.constexpr, upper: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Entry 256 * upper + a byte of `word`, of a small, constant table that is aligned to its size.
-
-    Before a dot, Triton would send an ordinary load through shared memory.
-    """
-    if PTX:
-        SIZE: tl.constexpr = table.dtype.element_ty.primitive_bitwidth // 8
-        LOAD: tl.constexpr = "ld.global.nc.u16 $0, [$1];" if SIZE == 2 else "ld.global.nc.u32 $0, [$1];"
-        address = table.to(tl.int64)
-        low = dot4(word, SIZE << 8 * BYTE, address.to(tl.int32) | upper * (256 * SIZE), PTX)
-        address = tl.inline_asm_elementwise(
-            "mov.b64 $0, {$1, $2};", "=l,r,r", [low, (address >> 32).to(tl.int32)], tl.int64, True, 1
-        )
-        entries = tl.inline_asm_elementwise(LOAD, "=r,l", [address], tl.int32, True, 1)
-    else:
-        entries = tl.load(table + (upper << 8 | word >> 8 * BYTE & 255)).to(tl.int32)
-    return entries
-
-
-@triton.jit
 def in_register(WORD: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """A positive constant, disguised as a thread's own value.
 
@@ -65,6 +45,45 @@ def in_register(WORD: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     if PTX:  # the top bit of this mask is always set
         word = tl.maximum(word, tl.inline_asm_elementwise("mov.u32 $0, %lanemask_ge;", "=r", [], tl.int32, True, 1))
     return word
+
+
+@triton.jit
+def widened(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """The same bits in a word. Without this, LLVM packs narrow values in pairs, which waits for their loads."""
+    if PTX and x.dtype != tl.int32:
+        x = tl.inline_asm_elementwise("cvt.u32.u16 $0, $1;", "=r,h", [x.to(tl.int16)], tl.int32, True, 1)
+    return x
+
+
+# Shared memory beside Triton's own. Its twin is global memory.
+
+
+@triton.constexpr_function
+def _declaration(size: int) -> str:
+    return f"{{ .shared .align 1024 .b8 room[{size}]; mov.u32 $0, room; }}"
+
+
+@triton.jit
+def reserve_shared(BYTES: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """An address, or None. Whole kilobytes keep Triton's tiles, which follow, aligned."""
+    return tl.inline_asm_elementwise(_declaration(BYTES), "=r", [], tl.int32, False, 1) if PTX and BYTES else None
+
+
+@triton.jit
+def store_shared(address: tl.tensor, word: tl.tensor) -> None:
+    tl.inline_asm_elementwise("st.shared.u32 [$1], $2; // $0", "=r,r,r", [address, word], tl.int32, False, 1)
+
+
+@triton.jit
+def publish_shared(address: tl.tensor) -> tl.tensor:
+    """The same address, once all threads have stored. Loads that start from it cannot be moved ahead of that."""
+    tl.debug_barrier()
+    return tl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [address], tl.int32, False, 1)
+
+
+@triton.jit
+def load_shared(address: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("ld.shared.u32 $0, [$1];", "=r,r", [address], tl.int32, True, 1)
 
 
 # Pairs of 16-bit floats in a word, from sm_80 on. Their twin is the same arithmetic in float32.

@@ -66,17 +66,17 @@ def as_argument(format: Format, streams: tuple[Tensor, ...]) -> Streams:
 @cache
 def _constants(format: Format, device: torch.device) -> tuple[tuple[int, ...], Tensor | None, Any]:
     layout = layout_of(format)
-    grid = reorder(format, NIBBLE_WISE).grid if layout.kind == "grid" else None
-    dtype = np.int32 if layout.low_bytes == 4 else np.int16  # a smaller table is gathered from fewer cache lines
-    words = None if grid is None else _aligned(torch.from_numpy(grid.astype(dtype)), device)
+    words = torch.tensor(_grid_words(format), device=device) if layout.kind == "grid" else None
     return layout.stream_bytes, words, Constant(layout)
 
 
-def _aligned(table: Tensor, device: torch.device) -> Tensor:
-    """A copy at a multiple of its size."""
-    room = torch.empty(2 * len(table), dtype=table.dtype, device=device)
-    first = -room.data_ptr() % table.nbytes // table.itemsize
-    return room[first : first + len(table)].copy_(table)
+def _grid_words(format: Format) -> npt.NDArray[np.int32]:
+    layout, nibbles = layout_of(format), reorder(format, NIBBLE_WISE).grid
+    assert nibbles is not None
+    if layout.low_bytes == 4:
+        return nibbles.view(np.int32)
+    codes = np.array(layout.table, np.uint8)[nibbles[:, None] >> 4 * np.arange(4) & 15]
+    return np.frombuffer(codes, np.int32)
 
 
 def store(data: npt.NDArray[Any], format: Format, shape: tuple[int, ...], device: torch.device) -> Matrix:
