@@ -5,7 +5,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -45,7 +45,7 @@ def llama_cpp(llama: Path, model: Path, device: str, lengths: list[int]) -> tupl
     return {row["n_prompt"]: statistics.median(row["samples_ns"]) / 1e9 for row in requests}, reply["avg_ts"]
 
 
-def in_process(model: Path, device: str, lengths: list[int]) -> dict[int, list[float]]:
+def in_process(model: Path, device: str, lengths: list[int]) -> Iterator[list[float]]:
     default = {"max_tokens": GENERATED, "ignore_eos": True}
     context = max(lengths) + 2 * GENERATED
     with nybble.load(model, device, context, speculate=False, reuse_prefixes=False, cache_tokens=context) as llm:
@@ -57,7 +57,8 @@ def in_process(model: Path, device: str, lengths: list[int]) -> dict[int, list[f
                 lambda text: list(llm.stream(text, **default)),
                 lambda text: stream(port, streamed | {"prompt": text}),
             )
-            return {length: [seconds(partial(way, WORD * length), length) for way in ways] for length in lengths}
+            for length in lengths:
+                yield [seconds(partial(way, WORD * length), length) for way in ways]
 
 
 def by_command(model: Path, device: str) -> float:
@@ -79,9 +80,9 @@ def main(
     our_speed = by_command(model, device)
     print("| model | prompt | llama.cpp, ms | `generate`, greedy | `generate` | `stream` | server | least ratio |")
     print("|---" + "|--:" * 7 + "|")
-    for length, ours in in_process(model, device, lengths).items():
+    for length, ours in zip(lengths, in_process(model, device, lengths), strict=True):
         times = " | ".join(f"{1000 * each:,.0f}" for each in (theirs[length], *ours))
-        print(f"| {model.stem} | {length:,} | {times} | {theirs[length] / max(ours):.2f} |")
+        print(f"| {model.stem} | {length:,} | {times} | {theirs[length] / max(ours):.2f} |", flush=True)
     print(f"\n{GENERATED_BY_RUN} tokens, tokens/s: llama.cpp {their_speed:,.1f}; `nybble run` {our_speed:,.1f}")
 
 

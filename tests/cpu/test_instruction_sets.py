@@ -18,6 +18,7 @@ from tests.support.kernels import BOUNDS, REFERENCE, error, moved, randn, random
 # Between them: each kind of code, number of planes, group size, rule for scales and rule for offsets.
 COVER = ["Q1_0", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4", "IQ2_XS", "F16"]
 INSTRUCTIONS = {
+    "avx512-zen5": ["vpdpbusd", "vpdpwssd", "vpshufb", "zmm"],
     "avx512-vnni": ["vpdpbusd", "vpdpwssd", "vpshufb", "zmm"],
     "avx-vnni": ["{vex}\tvpdpbusd"],
     "avx2": ["vpmaddubsw"],
@@ -34,7 +35,8 @@ def name_of(isa):
 def backend_for(isa):
     if not isa.runs_here():  # its tiles and its coding of activations, on this processor's instructions
         base = type(supported()[0])
-        traits = {trait: getattr(isa, trait) for trait in ("tile", "unsigned_weights", "has_pairs", "has_words")}
+        names = "tile", "panels", "unsigned_weights", "has_pairs", "has_words", "adds_freely"
+        traits = {trait: getattr(isa, trait) for trait in names}
         isa = type(f"Emulated{type(isa).__name__}", (base,), {**traits, "dot4": Isa.dot4})()
     return CpuBackend(torch.device("cpu"), isa=isa)
 
@@ -60,7 +62,7 @@ def mix(backend, kv_type, chunks):
 @pytest.mark.parametrize("format", COVER)
 @pytest.mark.parametrize("isa", ALL, ids=name_of)
 def test_products_are_right_and_the_same_alone_as_in_a_batch(isa, format):
-    backend, x, parts = backend_for(isa), randn(19, 768), [Projection(random_matrix(format, 21, 768))]
+    backend, x, parts = backend_for(isa), randn(39, 768), [Projection(random_matrix(format, 37, 768), randn(37))]
     expected, parts = REFERENCE.linear(x, parts), moved(parts, backend)
     together = backend.linear(x, parts)
     assert error(together, expected) < BOUNDS["fast"]
@@ -94,7 +96,7 @@ def test_the_largest_products_of_float_weights_do_not_overflow(isa):
     """Rows and tokens that are level, that alternate, and that have one spike; with part of a unit at the end."""
     signs, spike = 1 - 2 * (torch.arange(600) // 2 % 2), torch.eye(600)[2]
     rows = torch.stack([torch.ones(600), -torch.ones(600), signs, spike, -spike, spike + 1e-3])
-    backend, x = backend_for(isa), torch.cat([rows, 1e20 * rows])
+    backend, x = backend_for(isa), torch.cat([rows, 1e20 * rows] * 3)
     parts = [Projection(backend.store(rows.numpy().view(np.uint8), formats.named("F32"), (6, 600)))]
     together = backend.linear(x, parts)
     assert ((together - x @ rows.T).abs() <= 1e-3 * torch.outer(x.double().norm(dim=1), rows.norm(dim=1))).all()

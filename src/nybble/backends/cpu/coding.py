@@ -59,6 +59,11 @@ class Coding(NamedTuple):
         return self.method != "signed" and self.centre > 0
 
     @property
+    def shares_step(self) -> bool:
+        """Whether two groups of weights meet one step of the activations."""
+        return self.groups == 2 and self.method != "pairs"
+
+    @property
     def steps_at(self) -> int:
         """Two int16 for each run of pairs, or else one float32."""
         return UNIT

@@ -39,17 +39,19 @@ class Isa:
     tuning: ClassVar[tuple[str, ...]] = ()  # for LLVM
     register_bytes: ClassVar[int] = 16
     tile: ClassVar[int] = 2  # how many vectors of 16 sums the registers hold, beside their operands
+    panels: ClassVar[int] = 1  # that a tile of many tokens multiplies at once
     ahead: ClassVar[int] = 768  # bytes by which a prefetch leads the weights in use
     streams: ClassVar[int] = 4  # in which wide weights are prefetched: a Zen 3 gets a seventh more so, and a Zen 5 less
     unsigned_weights: ClassVar[bool] = False  # what `dot4` takes
     has_pairs: ClassVar[bool] = False  # whether to prefer `dot2` and `add_pairs`, which it then has
     has_words: ClassVar[bool] = False  # whether `dot_pair` is quicker than float32
+    adds_freely: ClassVar[bool] = False  # whether it has units that can add but not multiply: see `words`
 
     def runs_here(self) -> bool:
         return self.machine in ("", HOST) and _host_features().issuperset(self.features)
 
     def tokens_at_once(self, integers: bool) -> int:
-        """The widest tile of a product."""
+        """The widest tile of a product with one panel."""
         return self.tile
 
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
@@ -118,6 +120,7 @@ class _Extended(Isa):
 class Avx2(_Extended):
     name, machine, register_bytes, tile, has_pairs, has_words = "avx2", "x86_64", 32, 6, True, True
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c", "bmi", "bmi2")
+    adds_freely = True
 
     def tokens_at_once(self, integers: bool) -> int:
         return 4 if integers and self.has_pairs else self.tile
@@ -131,7 +134,11 @@ class Avx2(_Extended):
         return self._by_register(partial(external, "llvm.x86.avx2.pmadd.wd", typed(I32, 8)), x, factors)
 
     def dot_pair(self, sums: Value, x: Value, pair: Value) -> Value:
-        return self.settled(sums + self.settled(self.add_pairs(x, splat(pair, sums.lanes).view(I16))))
+        return self.dot_pairs(sums, x, splat(pair, sums.lanes).view(I16))
+
+    def dot_pairs(self, sums: Value, x: Value, y: Value) -> Value:
+        """The same, with a pair for each lane."""
+        return self.settled(sums + self.settled(self.add_pairs(x, y)))
 
     def lookup(self, table: Sequence[int], nibbles: Value) -> Value:
         entries = vector([*table] * (self.register_bytes // 16), I8)
@@ -146,15 +153,15 @@ class Avx2(_Extended):
 
 
 class AvxVnni(Avx2):
-    name, unsigned_weights, has_pairs = "avx-vnni", True, False
+    name, unsigned_weights, has_pairs, adds_freely = "avx-vnni", True, False, False
     features = (*Avx2.features, "avxvnni")
     tuning = ("fast-dpwssd",)  # or LLVM splits that instruction in two
 
     def dot4(self, sums: Value, weights: Value, x: Value) -> Value:
         return self._accumulate("vpdpbusd", sums, weights, x)
 
-    def dot_pair(self, sums: Value, x: Value, pair: Value) -> Value:
-        return self._accumulate("vpdpwssd", sums, x, splat(pair, sums.lanes))
+    def dot_pairs(self, sums: Value, x: Value, y: Value) -> Value:
+        return self._accumulate("vpdpwssd", sums, x, y)
 
     def _accumulate(self, instruction: str, sums: Value, weights: Value, x: Value) -> Value:
         name, result = f"llvm.x86.avx512.{instruction}.{8 * self.register_bytes}", typed(I32, self.register_bytes // 4)
@@ -167,6 +174,13 @@ class Avx512Vnni(AvxVnni):
 
     def tokens_at_once(self, integers: bool) -> int:
         return 12
+
+
+class Zen5(Avx512Vnni):
+    """Its loads limit a tile of one panel, and its first-level cache has room for two."""
+
+    name, panels, adds_freely = "avx512-zen5", 2, True
+    features = (*Avx512Vnni.features, "sse4a", "avx512vp2intersect")  # no other processor has both
 
 
 class ArmDot(_Extended):
@@ -186,7 +200,7 @@ class ArmDot(_Extended):
         external("llvm.aarch64.hint", VOID, I32(1))
 
 
-ALL = (Avx512Vnni(), AvxVnni(), Avx2(), ArmDot(), Isa())  # the fastest first
+ALL = (Zen5(), Avx512Vnni(), AvxVnni(), Avx2(), ArmDot(), Isa())  # the fastest first
 HOST = platform.machine().replace("arm64", "aarch64")
 
 

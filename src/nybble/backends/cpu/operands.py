@@ -3,16 +3,24 @@
 from nybble.backends.cpu import words
 from nybble.backends.cpu.coding import Coding
 from nybble.backends.cpu.language import Pointer
-from nybble.backends.cpu.panels import ROWS, VECTOR, Unit
-from nybble.backends.cpu.values import F32, Value
+from nybble.backends.cpu.panels import QUADS, ROWS, VECTOR, Unit
+from nybble.backends.cpu.values import F32, Value, concat
+
+DECODED_BYTES = Coding("pairs").chunk * (QUADS + 4) * VECTOR  # room for the largest: two scales and offsets a unit
+
+
+def side_by_side(chunk: Pointer, panels: int) -> Value:
+    """The vector at this place in each panel's decoded chunk."""
+    return concat([chunk.load(F32, ROWS, at=panel * DECODED_BYTES) for panel in range(panels)])
 
 
 class Decoded:
     """A unit's operands as vectors in memory: its cells, then its scales and offsets."""
 
-    def __init__(self, chunk: Pointer, index: Value, coding: Coding) -> None:
+    def __init__(self, chunk: Pointer, index: Value, coding: Coding, panels: int = 1) -> None:
         factors = coding.groups * (1 + coding.offsets) if coding.has_codes else 0
         self.start, self.coding = chunk + index * ((coding.cells + factors) * VECTOR), coding
+        self.rows = panels * ROWS
 
     def cell(self, index: int) -> Value:
         """Four bytes of each row: a float, two words or four codes."""
@@ -25,7 +33,7 @@ class Decoded:
         return self._vector(self.coding.cells + self.coding.groups + group)
 
     def _vector(self, index: int) -> Value:
-        return self.start.load(F32, ROWS, at=index * VECTOR)
+        return side_by_side(self.start + index * VECTOR, self.rows // ROWS)
 
 
 class Decoding(Decoded):

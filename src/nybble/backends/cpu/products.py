@@ -5,18 +5,18 @@ them. Any others meet a decoded copy in the cache (`matmul`). Both round the sam
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from nybble.backends.cpu import sums, words
 from nybble.backends.cpu.coding import Coding
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import Pointer, Variable, loop, repeat, scratch
-from nybble.backends.cpu.operands import Decoded, Decoding
-from nybble.backends.cpu.panels import QUADS, ROWS, VECTOR, Unit
+from nybble.backends.cpu.operands import DECODED_BYTES, Decoded, Decoding, side_by_side
+from nybble.backends.cpu.panels import ROWS, VECTOR, Unit
 from nybble.backends.cpu.values import F32, I32, I64, Int, Value, constant
 from nybble.formats.layout import Layout
 
 DIRECT = 4  # tokens whose sums leave registers for decoding
-DECODED_BYTES = Coding("pairs").chunk * (QUADS + 4) * VECTOR  # room for the largest: two scales and offsets a unit
 _SCALE_AT = DECODED_BYTES - VECTOR  # of a chunk of words
 
 
@@ -25,6 +25,7 @@ def direct(
     layout: Layout,
     coding: Coding,
     tile: int,
+    panels: int,
     panel: Pointer,
     table: Pointer,
     first: Value,
@@ -34,7 +35,7 @@ def direct(
     tokens: Pointer,
     out: Pointer,
 ) -> None:
-    """out [tile, 16] += `units` from `first` on, times the records of `tokens` (int32).
+    """Of out [tile, 16 * panels], 16 columns += `units` from `first` on, times the records of `tokens` (int32).
 
     `table` is the format's grid, or the panel's scales for words.
     A full tile leaves the decoded chunk behind, and so does an empty one. In the float coding that is [columns, 16].
@@ -56,12 +57,13 @@ def direct(
         chunk.store(scale := scales.load(F32, ROWS), at=_SCALE_AT)
         inverse = 1 / scale
     rows = [_row(coding, records, tokens, member) for member in range(tile)]
-    _tile(isa, coding, operands, chunk, units, rows, out)
+    _tile(isa, coding, operands, chunk, units, rows, [out + member * panels * VECTOR for member in range(tile)], 1)
 
 
 def matmul(
     isa: Isa,
     coding: Coding,
+    panels: int,
     count: Value,
     following: Value,
     chunk: Pointer,
@@ -70,15 +72,16 @@ def matmul(
     tokens: Pointer,
     out: Pointer,
 ) -> None:
-    """The same for the tokens from `DIRECT` to `count`, with the decoded chunk.
+    """The same for the tokens from `DIRECT` to `count`, with the decoded chunks of all the `panels`.
 
     Meanwhile their records for the next chunk, `following` bytes on, come to the nearer caches. Not with VNNI,
     whose loop is bound by its loads.
     """
-    done, widest = Variable(constant(DIRECT, I64)), isa.tokens_at_once(coding.method != "float")
-    excess = scratch(VECTOR) if coding.method == "words" and isa.has_pairs else None
+    done, widest = Variable(constant(DIRECT, I64)), isa.tokens_at_once(coding.method != "float") // panels
+    by_identity = coding.method == "words" and isa.adds_freely and panels == isa.panels
+    excess = scratch(panels * VECTOR) if by_identity else None
     if excess:
-        excess.store(sums.excess_of(isa, (Decoded(chunk, index, coding) for index in loop(units))))
+        excess.store(sums.excess_of(isa, (Decoded(chunk, index, coding, panels) for index in loop(units))))
 
     def multiply(first: Value, tile: int) -> None:
         rows = [_row(coding, records, tokens, first + member) for member in range(tile)]
@@ -86,9 +89,10 @@ def matmul(
         def operands(index: Value) -> Decoded:
             for row in () if isa.unsigned_weights else rows:
                 (row + (following + index * coding.record_bytes)).prefetch(coding.record_bytes)
-            return Decoded(chunk, index, coding)
+            return Decoded(chunk, index, coding, panels)
 
-        _tile(isa, coding, operands, chunk, units, rows, out + first * VECTOR, excess)
+        homes = [out + (first + member) * (panels * VECTOR) for member in range(tile)]
+        _tile(isa, coding, operands, chunk, units, rows, homes, panels, excess)
 
     for tile in (widest, *range(min(widest - 1, 4), 0, -1)):
         for _ in repeat(lambda: done.value + tile <= count):  # noqa: B023 (called at once)
@@ -107,11 +111,12 @@ def _tile(
     chunk: Pointer,
     units: Value,
     rows: Sequence[Pointer],
-    out: Pointer,
+    homes: Sequence[Pointer],
+    panels: int,
     excess: Pointer | None = None,
 ) -> None:
     steps = ((operands(index), [row + index * coding.record_bytes for row in rows]) for index in loop(units))
     if coding.method == "words":
-        sums.add_words(isa, steps, rows, chunk + _SCALE_AT, excess, out)
+        sums.add_words(isa, steps, rows, partial(side_by_side, chunk + _SCALE_AT, panels), excess, homes, panels * ROWS)
     else:
-        sums.add_products(isa, coding, steps, len(rows), out)
+        sums.add_products(isa, coding, steps, homes, panels * ROWS)

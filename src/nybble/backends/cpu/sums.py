@@ -1,9 +1,9 @@
-"""The arithmetic of a tile: some units of a panel times a few tokens, added to their totals [tokens, 16].
+"""The arithmetic of a tile: some units of a panel or two times a few tokens, added to their totals [tokens, rows].
 
 Instructions of one kind are kept together across the tokens, so that none follows close on one that it needs.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 from nybble.backends.cpu import words
@@ -11,29 +11,33 @@ from nybble.backends.cpu.coding import Coding
 from nybble.backends.cpu.isa import Avx2, Isa
 from nybble.backends.cpu.language import Pointer, Variable
 from nybble.backends.cpu.operands import Decoded
-from nybble.backends.cpu.panels import QUADS, ROWS, VECTOR
-from nybble.backends.cpu.values import F32, I8, I16, I32, Type, Value, constant, fma, splat
+from nybble.backends.cpu.panels import QUADS, ROWS
+from nybble.backends.cpu.values import F32, I8, I16, I32, Type, Value, concat, constant, fma, splat
 from nybble.formats.layout import UNIT
 
 Units = Iterable[tuple[Decoded, Sequence[Pointer]]]  # a loop at run time, over weights and each token's record
 
 
-def add_products(isa: Isa, coding: Coding, units: Units, tokens: int, out: Pointer) -> None:
-    homes = [out + token * VECTOR for token in range(tokens)]
-    crowded = coding.has_codes and isa.tile < 8 and tokens > 2  # the integer sums need the registers
-    totals = [Variable(home.load(F32, ROWS), home if crowded else None) for home in homes]
+def add_products(isa: Isa, coding: Coding, units: Units, homes: Sequence[Pointer], width: int) -> None:
+    # The integer sums may need the registers.
+    crowded = (coding.has_codes and isa.tile < 8 and len(homes) > 2) or (
+        coding.shares_step and len(homes) * width > 128
+    )
+    totals = [Variable(home.load(F32, width), home if crowded else None) for home in homes]
+    add = _add_halves if coding.shares_step else _add_codes if coding.has_codes else _add_floats
     for unit, records in units:
-        (_add_codes if coding.has_codes else _add_floats)(isa, unit, records, totals)
+        add(isa, unit, records, totals)
     for home, total in zip(homes, totals, strict=True):
         home.store(total.value)
 
 
 def add_words(
-    isa: Isa, units: Units, rows: Sequence[Pointer], scale: Pointer, excess: Pointer | None, out: Pointer
-) -> None:
+    isa: Isa, units: Units, rows: Sequence[Pointer], scale: Callable[[], Value], excess: Pointer | None,
+    homes: Sequence[Pointer], width: int,
+) -> None:  # fmt: skip
     """With the weights' `excess`, by Winograd's identity. `rows` are the tokens' first records."""
     sums = [
-        Variable(-(excess.load(I32, ROWS) + row.load(I32, at=words.EXCESS_AT)) if excess else constant(0, I32, ROWS))
+        Variable(-(excess.load(I32, width) + row.load(I32, at=words.EXCESS_AT)) if excess else constant(0, I32, width))
         for row in rows
     ]
     for unit, records in units:
@@ -41,20 +45,21 @@ def add_words(
             weights = [unit.cell(cell + index).view(I16) for index in range(2 if excess else 1)]
             for record, total in zip(records, sums, strict=True):
                 if excess:
-                    a, b = (isa.settled(weights[i] + _broadcast(record, 4 * (cell + 1 - i), I16)) for i in (0, 1))
-                    total.value = isa.settled(total.value + isa.settled(cast(Avx2, isa).add_pairs(a, b)))
+                    a, b = (isa.settled(weights[i] + _broadcast(unit, record, 4 * (cell + 1 - i), I16)) for i in (0, 1))
+                    total.value = isa.settled(cast(Avx2, isa).dot_pairs(total.value, a, b))
                 else:
                     total.value = isa.dot_pair(total.value, weights[0], record.load(I32, at=4 * cell))
-    for token, (row, total) in enumerate(zip(rows, sums, strict=True)):
-        home, dots = out + token * VECTOR, total.value.to(F32) * scale.load(F32, ROWS)
-        home.store(fma(dots, row.load(F32, at=words.SCALE_AT), home.load(F32, ROWS)))
+    for home, row, total in zip(homes, rows, sums, strict=True):
+        home.store(fma(total.value.to(F32) * scale(), row.load(F32, at=words.SCALE_AT), home.load(F32, width)))
 
 
 def excess_of(isa: Isa, units: Iterable[Decoded]) -> Value:
-    total = Variable(constant(0, I32, ROWS))
+    total = Variable(constant(0, I32, isa.panels * ROWS))
     for unit in units:
         for cell in range(0, unit.coding.cells, 2):
-            total.value += cast(Avx2, isa).add_pairs(unit.cell(cell).view(I16), unit.cell(cell + 1).view(I16))
+            total.value = cast(Avx2, isa).dot_pairs(
+                total.value, unit.cell(cell).view(I16), unit.cell(cell + 1).view(I16)
+            )
     return total.value
 
 
@@ -79,12 +84,26 @@ def _add_codes(isa: Isa, unit: Decoded, records: Sequence[Pointer], totals: Sequ
             total.value = isa.settled(fma(dot.to(F32), scale, before))
 
 
+def _add_halves(isa: Isa, unit: Decoded, records: Sequence[Pointer], totals: Sequence[Variable]) -> None:
+    """For two scales in a unit. Their products are added first, which saves a multiplication by the step."""
+    coding = unit.coding
+    dots, scale = _dots(isa, unit, records, 0), unit.scale(0)
+    firsts = [isa.settled(dot.to(F32) * scale) for dot in dots]
+    dots, scale = _dots(isa, unit, records, 1), unit.scale(1)
+    offsets = [unit.offset(group) for group in range(2 * coding.offsets)]
+    for record, first, dot, total in zip(records, firsts, dots, totals, strict=True):
+        before = total.value
+        for group, offset in enumerate(offsets):
+            before = fma(offset, record.load(F32, at=coding.sums_at + 4 * group), before)
+        total.value = isa.settled(fma(fma(dot.to(F32), scale, first), record.load(F32, at=coding.steps_at), before))
+
+
 def _dots(isa: Isa, unit: Decoded, records: Sequence[Pointer], group: int) -> list[Value]:
     """For each token, int32 [16]: the products with the weights that share a scale."""
-    sums = [_start(unit.coding, record, group) for record in records]
+    sums = [_start(unit, record, group) for record in records]
     for cell in _cells(unit.coding, group):
         codes = unit.cell(cell).view(I8)
-        sums = [isa.dot4(part, codes, _broadcast(x, 4 * cell, I8)) for part, x in zip(sums, records, strict=True)]
+        sums = [isa.dot4(part, codes, _broadcast(unit, x, 4 * cell, I8)) for part, x in zip(sums, records, strict=True)]
     return sums
 
 
@@ -98,7 +117,7 @@ def _dots_of_pairs(isa: Isa, unit: Decoded, records: Sequence[Pointer], group: i
         sums[token] = isa.settled(sums[token] + term) if token in sums else term
 
     def widen(token: int, run: int) -> None:
-        steps = _broadcast(records[token], coding.steps_at + 4 * run, I16)
+        steps = _broadcast(unit, records[token], coding.steps_at + 4 * run, I16)
         add(wide, token, avx2.add_pairs(narrow.pop(token), steps))
 
     # With several runs, the registers cannot hold both sums for every token. So a token ends its run at once.
@@ -107,22 +126,24 @@ def _dots_of_pairs(isa: Isa, unit: Decoded, records: Sequence[Pointer], group: i
         weights = {cell: unit.cell(cell).view(I8) for cell in range(first, first + together)}
         for token, record in enumerate(records):
             for cell, codes in weights.items():
-                add(narrow, token, avx2.dot2(codes, _broadcast(record, 4 * cell, I8)))
+                add(narrow, token, avx2.dot2(codes, _broadcast(unit, record, 4 * cell, I8)))
             if together > 1 and (first + together) % coding.run == 0:
                 widen(token, first // coding.run)
     for token in list(narrow):
         widen(token, cells[0] // coding.run)
-    return [isa.settled(wide[token] + _start(coding, record, group)) for token, record in enumerate(records)]
+    return [isa.settled(wide[token] + _start(unit, record, group)) for token, record in enumerate(records)]
 
 
 def _cells(coding: Coding, group: int) -> range:
     return range(QUADS * group // coding.groups, QUADS * (group + 1) // coding.groups)
 
 
-def _start(coding: Coding, record: Pointer, group: int) -> Value:
-    return _broadcast(record, coding.starts_at + 4 * group, I32) if coding.has_starts else constant(0, I32, ROWS)
+def _start(unit: Decoded, record: Pointer, group: int) -> Value:
+    if not unit.coding.has_starts:
+        return constant(0, I32, unit.rows)
+    return _broadcast(unit, record, unit.coding.starts_at + 4 * group, I32)
 
 
-def _broadcast(record: Pointer, at: int, dtype: Type) -> Value:
+def _broadcast(unit: Decoded, record: Pointer, at: int, dtype: Type) -> Value:
     """Four bytes, for each row."""
-    return splat(record.load(I32, at=at), ROWS).view(dtype)
+    return concat([splat(record.load(I32, at=at), ROWS).view(dtype)] * (unit.rows // ROWS))

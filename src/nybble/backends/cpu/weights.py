@@ -18,6 +18,7 @@ from nybble.backends.cpu.compiler import address_of
 from nybble.backends.cpu.isa import Isa
 from nybble.backends.cpu.language import Array, Lanes, Pointer, Record, call, local, loop, scratch, when
 from nybble.backends.cpu.launch import Fixed, Launch
+from nybble.backends.cpu.operands import DECODED_BYTES
 from nybble.backends.cpu.panels import ROWS, cell_widths, grid_of, reorder_of
 from nybble.backends.cpu.runtime import aligned_bytes, empty, run
 from nybble.backends.cpu.values import F32, I8, I16, I32, Value, minimum, size_of
@@ -150,7 +151,7 @@ class _Decoder(NamedTuple):
 
 
 def _decoder(isa: Isa, matrix: Matrix) -> _Decoder:
-    unpack = address_of(products.direct, isa, reorder_of(matrix.format).layout, Coding(), 0)
+    unpack = address_of(products.direct, isa, reorder_of(matrix.format).layout, Coding(), 0, 1)
     return _Decoder(matrix.streams[0], grid_of(matrix.format), unpack)
 
 
@@ -195,7 +196,7 @@ def _embedding(isa: Isa, token: Value, decoder: Record, ids: Array, rows: Value,
 
 def _chunks(decoder: Record, panel: Array, columns: Value) -> Iterator[tuple[Value, Value, Array]]:
     """The first column of each chunk, how many it has, and its weights [columns, 16]."""
-    width, chunk = Coding().chunk * UNIT, scratch(products.DECODED_BYTES)
+    width, chunk = Coding().chunk * UNIT, scratch(DECODED_BYTES)
     for first in loop(0, columns, width):
         count = minimum(columns - first, width)
         call(

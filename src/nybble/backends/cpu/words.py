@@ -4,8 +4,8 @@ Each side has one scale for every 256 columns of a row; the weights' are found o
 the activations' magnitudes add up to 2^18 at most, so the products fit int32. That is about as exact as rounding the
 activations to float16.
 
-Without VNNI, half of the multiplications become additions, by Winograd's identity: for cells a, b and x, y,
-a.x + b.y = (a + y).(b + x) - a.b - x.y. The last two terms are each side's own `excess`. Integers make it exact.
+Where spare units can add, half of the multiplications become additions, by Winograd's identity: for cells a, b and
+x, y, a.x + b.y = (a + y).(b + x) - a.b - x.y. The last two terms are each side's own `excess`. Integers make it exact.
 """
 
 from collections.abc import Callable
