@@ -18,7 +18,7 @@ def main() -> None:
     axes.invert_yaxis()
     axes.margins(x=0.5, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("times llama.cpp's speed, on an H200")
+    axes.set_xlabel("times llama.cpp's speed, on an H100")
     figure.savefig(DOCS / "speed.png", dpi=100)
 
 
