@@ -44,7 +44,8 @@ def stored_operand(job: Job) -> torch.dtype | None:
 
 
 def run(job: Job, target: Target, backend: Backend) -> None:
-    x, out, operand = job.x, job.out, stored_operand(job) or target.narrow
+    x, out = job.x, job.out
+    operand = target.narrow if target.narrow == torch.float32 else stored_operand(job) or target.narrow
     scales = out.new_empty(len(out), dtype=torch.float32) if operand == torch.float16 else None
     if job.norm or x.dtype != operand or scales is not None:
         x = normalize(target, x, job.norm, operand, scales=scales)
