@@ -4,6 +4,7 @@ import json
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from math import prod
 from pathlib import Path
@@ -22,6 +23,7 @@ ROTATED_BYTES = 300 << 20  # several times any GPU's cache
 EXPERT_SHAPE, TOP = (128, 768, 2048), 8
 LAST_OF_A_FORM = (1, 2, 4, 16, 32, 64, 128, 132, 192, 256, 512)  # one more token changes the regime or the tiles
 Row = dict[str, Any]
+Contender = tuple[Callable[[Any], torch.Tensor], list[Any]]  # a call, and copies of its weights
 
 
 def copies(backend: Backend, format: formats.Format, shape: tuple[int, ...]) -> list[Matrix]:
@@ -32,36 +34,38 @@ def copies(backend: Backend, format: formats.Format, shape: tuple[int, ...]) -> 
     return [replace(first, streams=tuple(stream.clone() for stream in first.streams)) for _ in range(count)]
 
 
-def microseconds(backend: Backend, call: Callable[[Any], torch.Tensor], weights: list[Any]) -> float:
-    """The median for one call, in replays of a graph that uses each copy of the weights in turn."""
-    replay, times = backend.recorded(lambda: [call(w) for w in 2 * weights][-1]), []
-    for _ in range(8):
+def microseconds(backend: Backend, *contenders: Contender) -> list[float]:
+    """Each one's median for a call, in replays of a graph that uses every copy of its weights.
+
+    The contenders take turns, as a card slows down when it warms up.
+    """
+    replays = [backend.recorded(lambda f=call, w=weights: [*map(f, 2 * w)][-1]) for call, weights in contenders]
+    times = np.empty((8, len(contenders)))
+    for turn, index in np.ndindex(times.shape):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        replay()  # keeps the device busy while the host launches the timed one
+        replays[index]()  # keeps the device busy while the host launches the timed one
         start.record()
-        replay()
+        replays[index]()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / (2 * len(weights)))
-    return statistics.median(times)
+        times[turn, index] = start.elapsed_time(end) * 1e3 / (2 * len(contenders[index][1]))
+    return np.median(times, 0).tolist()
 
 
-def time_linear(backend: Backend, format: formats.Format, counts: list[int]) -> Iterator[Row]:
+def time_linear(
+    backend: Backend, format: formats.Format, counts: list[int], dense: list[torch.Tensor] | None = None
+) -> Iterator[Row]:
+    """With `dense` weights, cuBLAS is timed too."""
     matrices = copies(backend, format, cases.TIMED_SHAPE)
     size = prod(cases.TIMED_SHAPE) * format.bits_per_weight / 8
     inputs = [torch.randn(tokens, cases.TIMED_SHAPE[1], device=backend.device) for tokens in counts]
     backend.compile(lambda: [backend.linear(x, [Projection(matrices[0])]) for x in inputs][-1])
     for x in inputs:
-        time = microseconds(backend, lambda w, x=x: backend.linear(x, [Projection(w)]), matrices)
-        yield {"name": format.name, "tokens": len(x), "us": time, "bytes": size}
-
-
-def time_library(backend: Backend) -> Iterator[Row]:
-    dense = [torch.randn(cases.TIMED_SHAPE, device=backend.device).half() / 50 for _ in range(2)]
-    for tokens in cases.REGIME_TOKENS:
-        x = torch.randn(tokens, cases.TIMED_SHAPE[1], device=backend.device).half()
-        time = microseconds(backend, lambda w, x=x: x @ w.T, dense)
-        yield {"name": "cuBLAS", "tokens": tokens, "us": time, "bytes": dense[0].nbytes}
+        contenders = [(lambda w, x=x: backend.linear(x, [Projection(w)]), matrices)]
+        if dense:
+            contenders.append((partial(torch.nn.functional.linear, x.half()), dense))
+        times = zip(("us", "cuBLAS"), microseconds(backend, *contenders), strict=False)
+        yield {"name": format.name, "tokens": len(x), "bytes": size, **dict(times)}
 
 
 def report_experts(backend: Backend) -> None:
@@ -72,8 +76,8 @@ def report_experts(backend: Backend) -> None:
         for name, skew in (("even", 0), ("skewed", 2)):
             scores = torch.randn(tokens, EXPERT_SHAPE[0]) + skew * torch.randn(EXPERT_SHAPE[0])
             x, ids = torch.randn(tokens, EXPERT_SHAPE[2]).cuda(), scores.topk(TOP).indices.int().cuda()
-            time = microseconds(
-                backend, lambda w, x=x, i=ids: backend.linear(x, [Projection(w)], routing=Routing(i)), stacks
+            [time] = microseconds(
+                backend, (lambda w, x=x, i=ids: backend.linear(x, [Projection(w)], routing=Routing(i)), stacks)
             )
             touched = len(ids.unique()) * EXPERT_SHAPE[1] * format.row_bytes(EXPERT_SHAPE[2])
             print(f"| {tokens} | {name} | {time:.1f} | {touched / time / 1e6:.2f} |")
@@ -96,15 +100,14 @@ def measure(
     """Time the kernels on the first GPU."""
     torch.manual_seed(0)
     backend = backends.resolve("cuda")
-    rows = list(time_library(backend))
-    library = {row["tokens"]: row["us"] for row in rows}
-    print(f"{backend.describe()}. cuBLAS, us: {', '.join(f'{us:.0f}' for us in library.values())}\n")
-    print("| format | 1 token, us | TB/s |", " | ".join(f"{n} tokens, times cuBLAS" for n in list(library)[1:]), "|")
-    print("|---" + "|--:" * (1 + len(library)) + "|")
+    dense, rows = [torch.randn(cases.TIMED_SHAPE, device=backend.device).half() / 50 for _ in range(2)], []
+    headings = [f"{tokens} tokens, times cuBLAS" for tokens in cases.REGIME_TOKENS[1:]]
+    print(f"{backend.describe()}\n\n| format | 1 token, us | TB/s |", " | ".join(headings), "|")
+    print("|---" + "|--:" * (2 + len(headings)) + "|")
     for format, group in groupby(cases.timed(), lambda case: case.format):
         if not names or format.name in names:
-            one, *more = time_linear(backend, format, [case.tokens for case in group])
-            ratios = " | ".join(f"{library[row['tokens']] / row['us']:.2f}" for row in more)
+            one, *more = time_linear(backend, format, [case.tokens for case in group], dense)
+            ratios = " | ".join(f"{row['cuBLAS'] / row['us']:.2f}" for row in more)
             print(f"| {format.name} | {one['us']:.1f} | {one['bytes'] / one['us'] / 1e6:.2f} | {ratios} |", flush=True)
             rows += [one, *more]
     for name, report in (("experts", report_experts), ("sweep", report_sweep)):
@@ -124,12 +127,11 @@ def plot(results: Path, image: Path, terabytes: float = 3.16, teraflops: float =
     axes.loglog(intensity, np.minimum(intensity * terabytes, teraflops), color="black", label="limit")
     for tokens in cases.REGIME_TOKENS:
         work = 2 * tokens * prod(cases.TIMED_SHAPE)
-        for is_library, style in (
-            (False, {"s": 14, "label": f"tokens: {tokens}"}),
-            (True, {"marker": "x", "c": "black"}),
-        ):
-            rows = [row for row in saved["rows"] if row["tokens"] == tokens and (row["name"] == "cuBLAS") == is_library]
-            axes.scatter([work / row["bytes"] for row in rows], [work / row["us"] / 1e6 for row in rows], **style)
+        rows = [row for row in saved["rows"] if row["tokens"] == tokens]
+        points = [(work / row["bytes"], work / row["us"] / 1e6) for row in rows]
+        axes.scatter(*np.transpose(points), s=14, label=f"tokens: {tokens}")
+        library = statistics.median(row["cuBLAS"] for row in rows)
+        axes.scatter(work / (2 * prod(cases.TIMED_SHAPE)), work / library / 1e6, marker="x", c="black")
     axes.set(xlabel="operations for each byte of weights", ylabel="tera-operations a second")
     axes.set_title(f"{saved['device']}: a dot for each format, a cross for cuBLAS on f16", fontsize=10)
     axes.legend()
