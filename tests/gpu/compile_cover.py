@@ -108,6 +108,8 @@ def cover(backend):
     attend(backend, 1, "f16", 512)
     attend(backend, 1, "q4_0", 128)
     attend(backend, 256, "f16", 128)
+    if backend.target.copies_tiles:
+        attend(backend, 2048, "f16", 256)
     spec, state = (
         DeltaNet(1, empty(512, 4), empty(2), empty(2), norm),
         RecurrentState(empty(1, 3, 512), empty(1, 2, 128, 128)),

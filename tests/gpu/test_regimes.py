@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -30,7 +32,7 @@ from tests.support.models import tiny_model
         (5, "Q4_K", (64, 256), "matmul"),
         (4096, "Q4_K", (64, 256), "library"),
         (65, "F16", (64, 256), "library"),
-        (128, "F16", (64, 256), "matmul"),
+        (128, "F32", (64, 256), "matmul"),
         (65, "BF16", (64, 256), "library"),
         (16, "Q4_K", (8, 64, 256), "matvec"),
         (4096, "Q4_K", (8, 64, 256), "matmul"),
@@ -42,7 +44,9 @@ def test_the_regime_follows_from_shape_and_format(tokens, format, shape, regime)
     x, out = torch.empty(tokens, shape[-1]), torch.empty(tokens, shape[-2])
     routing = Routing(torch.empty(tokens, 1)) if len(shape) == 3 else None
     job = Job(x, (Projection(random_matrix(format, *shape)),), out, None, None, None, routing)
-    assert gpu().choose_regime(job) == regime
+    backend = gpu()
+    vars(backend)["target"] = replace(backend.target, narrow=torch.bfloat16)  # as on any card
+    assert backend.choose_regime(job) == regime
     assert gpu(deterministic=True).choose_regime(job) == "matmul"
 
 
@@ -190,6 +194,14 @@ def test_weights_that_decode_quicker_than_they_multiply(tokens):
     backend, weights = gpu(), Projection(random_matrix("Q4_0", 4096, 2048))
     assert_matches_reference(backend, "linear", randn(tokens, 2048), [weights], bound=BOUNDS["bf16"])
     assert_matches_reference(backend, "glu", randn(tokens, 2048), weights, weights, bound=BOUNDS["fast"])
+
+
+@needs_card
+@pytest.mark.parametrize("tokens", [400, 2000])
+def test_many_tokens_for_each_expert(tokens):
+    x, ids = randn(tokens, 768), (randn(tokens, 17) + randn(17)).topk(2).indices.int()
+    stack = [Projection(random_matrix("Q4_K", 17, 1100, 768))]
+    assert_matches_reference(gpu(), "linear", x, stack, routing=Routing(ids), bound=BOUNDS["bf16"])
 
 
 @needs_card

@@ -8,7 +8,7 @@ import torch
 from nybble.backends.cache_codes import LEVELS
 from nybble.backends.records import PAGE, Attention, Batch, DeltaNet, Norm, RecurrentState
 from nybble.backends.reference.attention import packed, rotate, unpacked
-from tests.support.kernels import BOUNDS, REFERENCE, assert_matches_reference, error, moved, randn
+from tests.support.kernels import BOUNDS, REFERENCE, assert_matches_reference, error, gpu, moved, needs_card, randn
 
 # Each step gives the tokens that each of three sequences adds: prompts, a mixed step, single tokens, a few each.
 STEPS = [(150, 3, 63), (1, 70, 1), (1, 1, 1), (3, 2, 4)]
@@ -71,6 +71,13 @@ def test_attention(exact, spec, heads, kv_heads, size, pairs, gated):
 @pytest.mark.parametrize("kv_type", ["f16", "bf16", *LEVELS])
 def test_cache_types(backend, kv_type):
     assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 4, 1, 128, 64)
+
+
+@needs_card
+@pytest.mark.parametrize(("size", "window"), [(64, None), (128, None), (256, None), (256, 100)])
+def test_enough_rows_to_fill_a_card(size, window):
+    steps = [(130, 63, 70), (60, 65, 58)]
+    assert_same_attention(gpu(), BOUNDS["fast"], Attention(0.1, window=window), "f16", 96, 8, size, 32, steps=steps)
 
 
 def test_a_quantised_cache_with_a_window_sinks_and_an_odd_head(backend):

@@ -208,7 +208,8 @@ class GpuBackend(Backend):
             return "matvec" if few else "matmul"
         if len(job.out) <= matvec.MOST_TOKENS:
             return "matmul" if self._narrows and matvec.rereads(job, self.precision == "fast") else "matvec"
-        suits = self._suits_library(len(job.out), READY_TOKENS if library.stored_operand(job) else LIBRARY_TOKENS)
+        least = READY_TOKENS if library.stored_operand(job, self.target) else LIBRARY_TOKENS
+        suits = self._suits_library(len(job.out), least)
         return "library" if suits and not matmul.outruns_library(job, self.target) else "matmul"
 
     def _multiply(

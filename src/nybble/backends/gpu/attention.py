@@ -6,6 +6,7 @@ When each sequence brings one token, this one launch also rotates and appends it
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,6 +27,14 @@ LEAST_KEYS = tl.constexpr(128)  # for a program, when they are split: fewer woul
 _OPERANDS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
+class Pages(NamedTuple):
+    """A kernel argument."""
+
+    k: Streams
+    v: Streams
+    copiers: Any  # of both, or None
+
+
 @dataclass(frozen=True)
 class Tiling:
     single: bool  # one token a sequence, taken straight from the projections
@@ -34,32 +43,42 @@ class Tiling:
     keys: int  # in each turn of the loop
     split: bool  # whether several programs may share the keys of a tile
     skip_masks: bool  # where every row sees every key
+    copied: bool  # whether the copy engine brings those keys
     warps: int
     stages: int
     release: bool  # whether the next kernel may start early: see `await_inputs`
 
 
-def tiling(target: Target, g: Geometry, batch: Batch, itemsize: int, deterministic: bool) -> tuple[Tiling, int, int]:
-    """The tiles, how many there are for each KV head, and how many programs may share the keys of each."""
+def tiling(
+    target: Target, g: Geometry, batch: Batch, itemsize: int, plain: bool, deterministic: bool
+) -> tuple[Tiling, int, int]:
+    """The tiles, how many there are for each KV head, and how many programs may share the keys of each.
+
+    Keys are `plain` if they are stored as the matrix units take them.
+    """
     single, most_rows = batch.longest == 1 and not deterministic, power_of_two(batch.longest * g.group)
+    tokens, sequences, row_bytes = len(batch.positions), len(batch.starts) - 1, g.padded * itemsize
     # Queries and a tile each of keys and values fit in shared memory, and a thread has at most 128 sums.
-    room = min(target.shared_memory // (4 * g.padded * itemsize), 16384 // g.padded, PAGE)
+    room = min(target.shared_memory // (4 * row_bytes), 16384 // g.padded, PAGE)
     keys = max(power_of_two(room + 1) // 2, 16) if itemsize == 2 else 16  # float32 dots are unrolled in full
     rows = max(most_rows if single else keys if deterministic else min(most_rows, keys), 16)
-    tokens, sequences = len(batch.positions), len(batch.starts) - 1
+    skip_masks, packed = rows >= 64 and not deterministic, g.hadamard > 1
+    copied = skip_masks and plain and not single and target.copies_tiles
+    if copied and g.padded == 256 and tokens * g.heads >= 128 * target.processors:
+        rows = 128  # a processor has room for one program, so each of its two groups of warps needs 64 rows
     tiles = tokens if single else tokens * g.group // rows + sequences
-    programs, packed = tiles * g.kv_heads, g.hadamard > 1
+    programs = tiles * g.kv_heads
 
     # Floats stream through shared memory, where the page table takes half of the stages, so five keep two tiles in
     # flight. Single tokens and packed rows do better with several programs on a processor, which cover each other.
-    deep = not packed and (rows + 6 * keys) * g.padded * itemsize < target.shared_memory
-    stages = 1 if not deep else 3 if single else 5
+    deep = not packed and (rows + 6 * keys) * row_bytes < target.shared_memory
+    stages = 5 if deep and not single else 3 if deep or copied else 1
     wanted = (4 if packed else 3 if single else 1) * target.processors // programs
     splits = 1 if deterministic else max(1, min(wanted, ceil_div(batch.pages.shape[1] * PAGE, LEAST_KEYS.value)))
     sparse = single and not packed and programs * splits <= target.processors
-    warps, release = 8 if rows * g.padded > 8192 or sparse else 4, sparse and g.padded * itemsize <= 256
-    used_rows, skip_masks = min(rows, most_rows), rows >= 64 and not deterministic
-    return Tiling(single, rows, used_rows, keys, splits > 1, skip_masks, warps, stages, release), tiles, splits
+    warps, release = 8 if rows * g.padded > 8192 or sparse else 4, sparse and row_bytes <= 256
+    sizes = rows, min(rows, most_rows), keys
+    return Tiling(single, *sizes, splits > 1, skip_masks, copied, warps, stages, release), tiles, splits
 
 
 @triton.jit
@@ -83,17 +102,21 @@ def _find_rows(inputs: Inputs, sequences: tl.tensor, G: tl.constexpr, T: tl.cons
 
 @triton.jit
 def _sweep(
-    state: tl.tuple, q: tl.tensor, position: tl.tensor, inputs: Inputs, keys: Streams, values: Streams,
+    state: tl.tuple, q: tl.tensor, position: tl.tensor, inputs: Inputs, pages: Pages,
     sequence: tl.tensor, begin: tl.tensor, end: tl.tensor, scale: tl.tensor, window: tl.tensor,
     MASK: tl.constexpr, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Folds the keys from `begin` to `end` into each row's weighted sum, largest score and total weight."""
     sums, largest, total = state
-    for start in range(begin, end, T.keys):
+    # After a copied sweep, few keys are left to mask, and stages of their own would take more shared memory.
+    for start in tl.range(begin, end, T.keys, num_stages=1 if MASK and pages.copiers is not None else None):
         row = cache_row(inputs, sequence, start, tl.program_id(1), G)
-        k = paged.load_rows(keys, row, end - start if MASK else None, T.keys, G.size, G.padded)
-        v = paged.load_rows(values, row, end - start if MASK else None, T.keys, G.size, G.padded)
-        scores = tl.dot(q, tl.trans(paged.as_tile(keys, k, q.dtype, PTX)), input_precision="ieee")
+        if MASK or pages.copiers is None:
+            k = paged.load_rows(pages.k, row, end - start if MASK else None, T.keys, G.size, G.padded)
+            v = paged.load_rows(pages.v, row, end - start if MASK else None, T.keys, G.size, G.padded)
+        else:
+            k, v = [copier.load([row.to(tl.int32), 0]) for copier in pages.copiers]
+        scores = tl.dot(q, tl.trans(paged.as_tile(pages.k, k, q.dtype, PTX)), input_precision="ieee")
         if MASK:
             key = start + tl.arange(0, T.keys)[None, :]
             seen = key <= tl.minimum(position, end - 1)[:, None]
@@ -102,7 +125,7 @@ def _sweep(
             scores = tl.where(seen, scores, -float("inf"))
         larger = tl.maximum(largest, tl.max(scores, 1) * scale)
         weights, fade = tl.exp2(scores * scale - larger[:, None]), tl.exp2(largest - larger)
-        v = paged.as_tile(values, v, q.dtype, PTX)
+        v = paged.as_tile(pages.v, v, q.dtype, PTX)
         sums = tl.dot(weights.to(q.dtype), v, sums * fade[:, None], input_precision="ieee")
         largest, total = larger, total * fade + tl.sum(weights, 1)
     return sums, largest, total
@@ -131,7 +154,7 @@ def _begin_single(
 
 @triton.jit(do_not_specialize=["sequences"])
 def _attend(
-    inputs: Inputs, keys: Streams, values: Streams, queries: tl.tensor, outputs: Outputs, sequences: tl.tensor,
+    inputs: Inputs, pages: Pages, queries: tl.tensor, outputs: Outputs, sequences: tl.tensor,
     scale: tl.tensor, window: tl.tensor, OPERAND: tl.constexpr, G: tl.constexpr, T: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tiles of rows, KV heads, splits). The batch's tensors are older than the last kernel."""
@@ -153,7 +176,7 @@ def _attend(
     if (count > 0) & (split < splits):
         if T.single:
             is_last = split == splits - 1  # it has the fewest keys
-            q, state = _begin_single(inputs, keys, values, sequence, start_position, scale, is_last, G, T, PTX)
+            q, state = _begin_single(inputs, pages.k, pages.v, sequence, start_position, scale, is_last, G, T, PTX)
         else:
             await_inputs(PTX, False)
             token, column = (first_token + (first_row + index) // G.group).to(tl.int64), tl.arange(0, G.padded)[None, :]
@@ -164,11 +187,9 @@ def _attend(
 
         if T.skip_masks and window is None:
             middle = tl.maximum(begin, tl.minimum(first_position + 1, end) // T.keys * T.keys)
-            state = _sweep(
-                state, q, position, inputs, keys, values, sequence, begin, middle, scale, None, False, G, T, PTX
-            )
+            state = _sweep(state, q, position, inputs, pages, sequence, begin, middle, scale, None, False, G, T, PTX)
             begin = middle
-        state = _sweep(state, q, position, inputs, keys, values, sequence, begin, end, scale, window, True, G, T, PTX)
+        state = _sweep(state, q, position, inputs, pages, sequence, begin, end, scale, window, True, G, T, PTX)
         state = [first_rows(part, T.used_rows) for part in state]
         if splits == 1:
             softmax.emit(state, outputs, first_token, first_row, count, G)
@@ -196,7 +217,8 @@ def run(
     g = Geometry(q.shape[1], k.shape[1], q.shape[2], pairs, spec.rotate_halves, hadamard)
     stored = target.narrow if cache.type == "bf16" else FLOAT_TYPES.get(cache.type, torch.float16)
     operand = torch.float32 if exact else stored
-    tiles, count, splits = tiling(target, g, batch, operand.itemsize, deterministic)
+    plain = cache.tensors[0].dtype == operand and g.size == g.padded
+    tiles, count, splits = tiling(target, g, batch, operand.itemsize, plain, deterministic)
     new = heads_argument(k if append else None, spec.k_norm), heads_argument(v if append else None, spec.v_norm)
     inputs = Inputs(heads_argument(q, spec.q_norm), *new, rotations, *batch[:4], batch.pages.stride(0))
     keys, values = paged.as_arguments(cache)
@@ -209,8 +231,10 @@ def run(
         target.launch(heads.prepare, (len(q),), inputs, keys, values, queries, g, *rows, num_warps=warps)
     partials = q.new_empty(count, g.kv_heads, splits, tiles.used_rows, g.padded + 4) if splits > 1 else None
     outputs = Outputs(out, heads_argument(gate), spec.sinks, partials, cache.scratch)
+    copiers = paged.as_copiers(cache, tiles.keys) if tiles.copied and spec.window is None else None
     target.launch(
         _attend, (count, g.kv_heads, splits),
-        inputs, keys, values, queries, outputs, len(batch.starts) - 1, spec.scale * LOG2_E.value, spec.window,
-        _OPERANDS[operand], g, tiles, num_warps=tiles.warps, num_stages=tiles.stages,
+        inputs, Pages(keys, values, copiers), queries, outputs, len(batch.starts) - 1, spec.scale * LOG2_E.value,
+        spec.window, _OPERANDS[operand], g, tiles, num_warps=tiles.warps, num_stages=tiles.stages,
+        resident=512 if tiles.copied and g.padded <= 64 else 0,
     )  # fmt: skip

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble import formats
 from nybble.backends import cache_codes
@@ -32,6 +33,11 @@ def as_arguments(cache: KVCache) -> tuple[Streams, Streams]:
     """The keys and the values. Unlike those of weights, rows of floats are neither padded nor typed as words."""
     half, format = len(cache.tensors) // 2, formats.named(cache.type)
     return as_argument(format, cache.tensors[:half]), as_argument(format, cache.tensors[half:])
+
+
+def as_copiers(cache: KVCache, rows: int) -> tuple[TensorDescriptor, ...]:
+    """For the copy engine to fetch so many rows of floats at a time."""
+    return tuple(TensorDescriptor.from_tensor(half.flatten(0, 2), [rows, half.shape[3]]) for half in cache.tensors)
 
 
 @triton.jit

@@ -18,34 +18,33 @@ _BLOCK = 2048
 @triton.jit
 def _finish(
     part: Part, io: Io, sums: tl.tensor, up_sums: tl.tensor, scales: tl.tensor,
-    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
+    ACTIVATION: tl.constexpr, ONLY_SCALES: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """The sums have the shape of `io.out`, and may be it. The grid is (tokens, blocks of the part's rows)."""
     token, row = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place, live = token * io.out_stride + part.first_column + row, row < part.rows
     await_inputs(PTX)
+    scale = 1.0 if scales is None else tl.load(scales + token)
+    if ONLY_SCALES:
+        live &= scale != 1
     totals: tl.tuple = (tl.load(sums + place, live).to(tl.float32),)
     if ACTIVATION is not None:
         totals += (tl.load(up_sums + place, live).to(tl.float32),)
-    if scales is not None:
-        totals = [total * tl.load(scales + token) for total in totals]
-    y = finish(totals, part, 0, row, live, ACTIVATION)
+    y = finish([total * scale for total in totals], part, 0, row, live, ACTIVATION)
     if io.residual is not None:
         y += tl.load(io.residual + token * io.residual_stride + part.first_column + row, live)
     tl.store(io.out + place, y, live)
 
 
-def stored_operand(job: Job) -> torch.dtype | None:
-    """The weights' own type, if they need no expanding. Float16 costs a pass over the outputs, so those must be few."""
-    types = {layout_of(p.matrix.format).dtype for p in job.projections}
-    if types == {"float16"} and 2 * len(job.out) < job.x.shape[1]:
-        return torch.float16
-    return torch.bfloat16 if types == {"bfloat16"} else None
+def stored_operand(job: Job, target: Target) -> torch.dtype | None:
+    """The weights' own type, if they need no expanding."""
+    first, *others = {layout_of(p.matrix.format).dtype for p in job.projections}
+    is_ready = first in ("float16", "bfloat16") and not others and target.narrow != torch.float32
+    return getattr(torch, first) if is_ready else None
 
 
 def run(job: Job, target: Target, backend: Backend) -> None:
-    x, out = job.x, job.out
-    operand = target.narrow if target.narrow == torch.float32 else stored_operand(job) or target.narrow
+    x, out, operand = job.x, job.out, stored_operand(job, target) or target.narrow
     scales = out.new_empty(len(out), dtype=torch.float32) if operand == torch.float16 else None
     if job.norm or x.dtype != operand or scales is not None:
         x = normalize(target, x, job.norm, operand, scales=scales)
@@ -55,6 +54,7 @@ def run(job: Job, target: Target, backend: Backend) -> None:
         for projection, into in zip(projections, (sums, up), strict=False):
             assert into is not None
             multiply(backend, x, projection.matrix, into[:, part.first_column : part.first_column + part.rows])
-        if any(extra is not None for extra in (up, scales, job.residual, projections[0].bias, projections[0].scale)):
+        bare = all(extra is None for extra in (up, job.residual, projections[0].bias, projections[0].scale))
+        if scales is not None or not bare:
             grid = (len(out), ceil_div(part.rows, _BLOCK))
-            target.launch(_finish, grid, part, io_argument(job), sums, up, scales, job.activation, _BLOCK)
+            target.launch(_finish, grid, part, io_argument(job), sums, up, scales, job.activation, bare, _BLOCK)

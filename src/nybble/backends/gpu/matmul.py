@@ -74,7 +74,7 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
     unit_bytes = max(layout_of(p.matrix.format).low_bytes for p in job.projections)
     expected = ceil_div(3 * len(job.out), 2 * groups) if job.routing else len(job.out)  # some experts are busier
     # The largest tile leaves no registers for the addresses of activations, so it needs the copy engine.
-    copies = narrow and target.ptx >= 90 and target.shared_memory > 200 << 10
+    copies = narrow and target.copies_tiles
     roomy = copies and (factors == 1 or unit_bytes <= 32) and (not job.routing or expected > MOST_TOKENS)
     tokens = min(max(power_of_two(expected), 16), 32 if not narrow else MOST_TOKENS if roomy else 64)
     # That also repays two factors at half the size, and grids, whose look-ups the other way's fences would hold up.
@@ -83,7 +83,8 @@ def tiling(job: Job, target: Target, dtype: torch.dtype, operands: str, determin
 
     # Several programs on a processor cover each other's waits. Tall ones read the activations less often.
     light = narrow and factors == 1 and unit_bytes <= 32
-    tall = light and tokens >= 64 and unit_bytes <= 16 and job.out.shape[1] >= 128 * target.processors
+    rows = job.out.shape[1] * (groups if is_small(matrix.format) else 1)  # experts need the other registers
+    tall = light and tokens >= 64 and unit_bytes <= 16 and rows >= 128 * target.processors
     warps, resident = 8 if tall else 4, 512 if tall or (light and tokens <= 32) else 256
     # With two chunks a turn, a 4-bit row is read a whole cache line at a time.
     depth = 2 if narrow and tokens <= 64 and not tall and factors * unit_bytes <= 32 and chunks >= 4 else 1

@@ -31,7 +31,8 @@ def _normalize(
     if residual is not None:
         y += tl.load(residual + row * residual_stride + column, column < columns)
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(y)) / 2**14, 1e-30)
+        largest = tl.max(tl.abs(y))
+        scale = tl.where((largest > 2**-4) & (largest < 2**15), 1.0, tl.maximum(largest / 2**14, 1e-30))
         tl.store(scales + row, scale)
         y *= 1 / scale
     y = y.to(out.dtype.element_ty)
@@ -63,7 +64,7 @@ def normalize(
     `padded` is a larger shape, with zeros in its spare columns and its spare rows unwritten. With `run`, each four runs
     of that many columns take turns, two values at a time. With a schedule's `visits`, each of those gets a row, in
     that order. `counters` is cleared on the way, which saves a launch. With `scales` [T], each row is divided
-    by one that makes it fit float16's range.
+    by one that makes it fit float16's range, or by 1 if it does already.
     """
     out = torch.empty(padded or x.shape, dtype=dtype, device=x.device)
     rows = len(x) if visits is None else len(visits)

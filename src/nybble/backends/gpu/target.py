@@ -24,6 +24,11 @@ class Target:
     warp: int = 32
     narrow: torch.dtype = torch.bfloat16  # what activations are narrowed to for the matrix units
 
+    @property
+    def copies_tiles(self) -> bool:
+        """Whether it has a copy engine, and shared memory for the large tiles that repay using it."""
+        return self.ptx >= 90 and self.shared_memory > 200 << 10
+
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *args: Any, resident: int = 0, crowded: bool = False, **options: Any
     ) -> Any:
