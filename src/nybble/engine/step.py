@@ -47,7 +47,7 @@ class Resident(NamedTuple):
     state: State
     buffer: Tensor
     banned: Tensor  # int64 ids that are never picked
-    logits: Tensor  # [rows, vocabulary]: shared by the recordings that gather rows, which are many
+    logits: Tensor  # [rows, vocabulary]: shared by the recordings that gather several rows, which are many
 
 
 def allocate_buffer(model: Model, largest: Shape) -> Tensor:
@@ -152,7 +152,7 @@ def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> 
     logits = model.logits(apply(_gather, hidden, inputs["rows"]) if shape.gathers else hidden)
     if shape.picking:
         apply(partial(_pick, resident, shape.picking), logits, inputs["draws"].view(torch.float32).view(shape.rows, -1))
-    if shape.gathers and shape.rows <= len(resident.logits):
+    if shape.gathers and 1 < shape.rows <= len(resident.logits):
         return apply(resident.logits[: shape.rows].copy_, logits)
     return logits
 

@@ -1,6 +1,6 @@
 """Projections and norms. A task is a panel or two, and a block of tokens that share an expert."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from math import pi, sqrt
 from typing import NamedTuple
@@ -98,7 +98,7 @@ def project(
     out, launches, first = empty(visits, sum(parts[0].matrix.rows for parts in outputs)), [], 0
     for parts in outputs:
         rows, factors = parts[0].matrix.rows, list(map(product, parts))
-        arguments = factors, activation, schedule, blocks, residual, out, first, rows, Fixed(panels * ROWS)
+        arguments = factors, activation, schedule, blocks, residual, out, first, rows, Fixed(panels)
         launches.append(Launch(isa, _project, blocks * -(-rows // (panels * ROWS)), *arguments))
         first += rows
     run(isa, preparation, launches)
@@ -116,8 +116,9 @@ def _project(
     out: Array,
     first_column: Value,
     rows: Value,
-    width: int,
+    panels: int,
 ) -> None:
+    width = panels * ROWS
     stack, spans = factors[0].panels.shape[0], (rows + width - 1) // width
     block, first_row = task // spans, task % spans * width
     own = partial(strips, minimum(first_row + width, rows), first_row)
@@ -131,18 +132,17 @@ def _project(
         expert, first, count = (schedule.blocks[block, column] for column in range(3))
         tokens = (schedule.tokens.pointer + 4 * first).array(I32, BLOCK)
 
-    chunk, sums = scratch(width // ROWS * DECODED_BYTES), [local(BLOCK, width) for _ in factors]
+    chunk, sums = scratch(panels * DECODED_BYTES), [local(BLOCK, width) for _ in factors]
     for product, totals in zip(factors, sums, strict=True):
         for member in loop(0, count, _TWO.width // width):
             totals[member, _TWO] = 0
         with when((count > 0) & (expert < stack)):
             last = product.panels.shape[1] - 1  # it stands in for any panel past the end
-            panels = [product.panels[expert, minimum(first_row // ROWS + i, last)] for i in range(width // ROWS)]
-            _multiply(product, panels, tokens, count, chunk, totals)
+            weights = [product.panels[expert, minimum(first_row // ROWS + i, last)] for i in range(panels)]
+            _multiply(product, weights, tokens, count, chunk, totals)
             _scale(product, expert, tokens, count, totals, Lanes(0, width))
-            for part in () if product.bias is None else own():
-                for member in loop(count):
-                    totals[member, Lanes(part.start - first_row)] += product.bias[expert, part]
+            if product.bias is not None:
+                _shift(product.bias[expert], own(), first_row, count, totals)
     if activation is not None:
         for member in loop(0, count, _TWO.width // width):
             sums[0][member, _TWO] = _activate(sums[0][member, _TWO], sums[1][member, _TWO], activation)
@@ -181,6 +181,12 @@ def _scale(product: Record, expert: Value, tokens: Array, count: Value, totals: 
     if product.scale is not None:
         for member in loop(count):
             totals[member, rows] *= product.scale[expert]
+
+
+def _shift(bias: Array, rows: Iterable[Lanes], first_row: Value, count: Value, totals: Array) -> None:
+    for part in rows:
+        for member in loop(count):
+            totals[member, Lanes(part.start - first_row)] += bias[part]
 
 
 def _activate(gate: Value, up: Value, activation: Activation) -> Value:

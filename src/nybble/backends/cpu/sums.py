@@ -74,11 +74,9 @@ def _add_codes(isa: Isa, unit: Decoded, records: Sequence[Pointer], totals: Sequ
     coding = unit.coding
     for group in range(coding.groups):
         dots = (_dots_of_pairs if coding.method == "pairs" else _dots)(isa, unit, records, group)
-        scale, offset = unit.scale(group), unit.offset(group) if coding.offsets else None
+        scale, with_offsets = unit.scale(group), _offsets(unit, [group])
         for record, dot, total in zip(records, dots, totals, strict=True):
-            before = total.value
-            if offset is not None:
-                before = fma(offset, record.load(F32, at=coding.sums_at + 4 * group), before)
+            before = with_offsets(total.value, record)
             if coding.method != "pairs":
                 dot = dot.to(F32) * record.load(F32, at=coding.steps_at)
             total.value = isa.settled(fma(dot.to(F32), scale, before))
@@ -86,16 +84,24 @@ def _add_codes(isa: Isa, unit: Decoded, records: Sequence[Pointer], totals: Sequ
 
 def _add_halves(isa: Isa, unit: Decoded, records: Sequence[Pointer], totals: Sequence[Variable]) -> None:
     """For two scales in a unit. Their products are added first, which saves a multiplication by the step."""
-    coding = unit.coding
     dots, scale = _dots(isa, unit, records, 0), unit.scale(0)
     firsts = [isa.settled(dot.to(F32) * scale) for dot in dots]
-    dots, scale = _dots(isa, unit, records, 1), unit.scale(1)
-    offsets = [unit.offset(group) for group in range(2 * coding.offsets)]
+    dots, scale, with_offsets = _dots(isa, unit, records, 1), unit.scale(1), _offsets(unit, [0, 1])
     for record, first, dot, total in zip(records, firsts, dots, totals, strict=True):
-        before = total.value
-        for group, offset in enumerate(offsets):
-            before = fma(offset, record.load(F32, at=coding.sums_at + 4 * group), before)
-        total.value = isa.settled(fma(fma(dot.to(F32), scale, first), record.load(F32, at=coding.steps_at), before))
+        before, both = with_offsets(total.value, record), fma(dot.to(F32), scale, first)
+        total.value = isa.settled(fma(both, record.load(F32, at=unit.coding.steps_at), before))
+
+
+def _offsets(unit: Decoded, groups: list[int]) -> Callable[[Value, Pointer], Value]:
+    """What adds to a token's total the part that these groups' offsets give, if they have any."""
+    offsets = {group: unit.offset(group) for group in groups if unit.coding.offsets}
+
+    def add(total: Value, record: Pointer) -> Value:
+        for group, offset in offsets.items():
+            total = fma(offset, record.load(F32, at=unit.coding.sums_at + 4 * group), total)
+        return total
+
+    return add
 
 
 def _dots(isa: Isa, unit: Decoded, records: Sequence[Pointer], group: int) -> list[Value]:
