@@ -47,14 +47,8 @@ def serving(llm: "nybble.LLM", streams: int) -> Iterator[int]:
     thread.join()
 
 
-def main(
-    model: str,
-    streams: int = 16,
-    prompt: int = 16,
-    tokens: int = 64,
-    rounds: int = 5,
-    device: str = "auto",
-):
+def main(model: str, streams: int = 16, prompt: int = 16, tokens: int = 64, rounds: int = 25, device: str = "auto"):
+    """The two ways take turns. Each figure is the median over the rounds, the ratio included."""
     options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     llm = nybble.load(model, device, speculate=False, reuse_prefixes=False, max_sequences=streams)
     llm.warm_up(math.inf)
@@ -70,8 +64,8 @@ def main(
             for name, run in ways.items():
                 started = time.perf_counter()
                 speeds[name].append(run() / (time.perf_counter() - started))
-    medians = {name: statistics.median(values[1:]) for name, values in speeds.items()}
-    print(json.dumps({**medians, "ratio": medians["server"] / medians["engine"]}))
+    speeds["ratio"] = [served / direct for direct, served in zip(*speeds.values(), strict=True)]
+    print(json.dumps({name: statistics.median(values[1:]) for name, values in speeds.items()}))
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ class LLM:
     ) -> Request:
         """Starts a request without waiting for it. `listener` runs on the engine's thread, so it must be quick."""
         request = self._request(prompt, sampling or Sampling(), listener)
-        self._engine.submit([request])
+        self._engine.submit([request], expect_more=True)
         return request
 
     def logits(self, prompt: Prompt, start: int = 0) -> Tensor:

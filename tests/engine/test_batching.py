@@ -3,6 +3,7 @@
 import math
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -146,6 +147,23 @@ def test_cancelling_running_and_waiting_requests(tiny, queued):
     assert (running.result().finish_reason, waiting.result().tokens) == ("cancelled", [])
     assert [piece.finish_reason for piece in waiting] == ["cancelled"]
     assert_idle(llm)
+
+
+def test_an_idle_cpu_waits_for_a_burst_only_while_its_step_has_room(tiny):
+    llm, first_tokens = load(tiny(), max_sequences=3, chunk=8), []
+    llm._engine._patience = 1000
+    requests = []
+    for token in range(3):
+        time.sleep(0.05)
+        assert llm.stats().running == llm.stats().generated_tokens == 0
+        requests.append(
+            llm.submit([token], Sampling(max_tokens=2, **GREEDY), lambda _: first_tokens.append(llm.stats().running))
+        )
+    for request in requests:
+        request.result()
+    assert first_tokens[0] == 3
+    assert llm.submit(random_tokens(8), Sampling(max_tokens=1)).result().finish_reason
+    assert llm.generate([1], max_tokens=1).finish_reason
 
 
 def test_a_queued_step_is_one_upload_and_one_replay_ahead_of_the_host(tiny):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple, cast
 
 import torch
@@ -65,7 +65,8 @@ class Engine:
         reuse_prefixes: bool,
     ) -> None:
         self._backend, self._vocabulary = model.backend, model.vocabulary_size
-        self._queued, self._speculate = pace.queued, speculate
+        self._queued, self._patience, self._speculate = pace.queued, pace.patience, speculate
+        self._next_step = 0.0  # not before this time
         self.banned = banned  # ids that are never generated
         self._runner = Runner(model, kv_type, sizes, pace, banned)
         self._cache = Cache(model.windows, sizes.pages, sizes.slots, reuse_prefixes)
@@ -78,9 +79,12 @@ class Engine:
         self._thread = threading.Thread(target=self._serve, name="nybble engine", daemon=True)
         self._thread.start()
 
-    def submit(self, tasks: Sequence[Task]) -> None:
-        """The tasks arrive together, so that the same call on an idle engine runs the same steps."""
-        self._post(partial(self._add, tasks))
+    def submit(self, tasks: Sequence[Task], expect_more: bool = False) -> None:
+        """The tasks arrive together, so that the same call on an idle engine runs the same steps.
+
+        With `expect_more`, an idle engine may wait a moment, so that a burst of calls shares its first step.
+        """
+        self._post(partial(self._add, tasks, expect_more))
 
     def cancel(self, task: Task) -> None:
         self._inbox.put(partial(self._finish, task, "cancelled"))
@@ -124,23 +128,30 @@ class Engine:
             torch.accelerator.set_device_index(self._backend.device.index)  # each thread has its own
         scheduler = self._scheduler
         while True:
-            if (scheduler.running or scheduler.waiting or self._flight) and self._inbox.empty():
-                try:
-                    self._step()
-                except Exception as error:  # not one request's doing: a lost device, for one
-                    self._finish_all("error", _as_error(error))
-            elif command := self._inbox.get():
-                command()
-            else:
+            is_busy = scheduler.running or scheduler.waiting or self._flight
+            try:
+                command = self._inbox.get(timeout=max(self._next_step - time.monotonic(), 0) if is_busy else None)
+            except Empty:
+                command = self._try_step
+            if command is None:
                 self._finish_all("cancelled")
                 del self._runner  # frees the cache and the weights
                 return
+            command()
 
-    def _add(self, tasks: Sequence[Task]) -> None:
+    def _try_step(self) -> None:
+        try:
+            self._step()
+        except Exception as error:  # not one request's doing: a lost device, for one
+            self._finish_all("error", _as_error(error))
+
+    def _add(self, tasks: Sequence[Task], expect_more: bool) -> None:
         for task in tasks:
             self._scheduler.waiting.append(task)
             if task.wanted >= task.limit:
                 self._finish(task, "length")
+        waits = expect_more and not self._scheduler.running and self._scheduler.has_room
+        self._next_step = time.monotonic() + self._patience if waits else 0
 
     def _rehearse(self, chunks: list[Chunk], draws: list[Draw], report: Callable[[Error | None], None]) -> None:
         try:

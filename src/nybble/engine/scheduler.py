@@ -17,6 +17,12 @@ class Scheduler:
         self._chunk = chunk
         self._max_sequences = max_sequences
 
+    @property
+    def has_room(self) -> bool:
+        """Whether the next step could take another job, besides all that are here."""
+        jobs = [*self.running, *self.waiting]
+        return len(jobs) < self._max_sequences and sum(job.backlog for job in jobs) < self._chunk
+
     def plan(self) -> list[Chunk]:
         """The next step, with room reserved for it. Call `advance` once it is launched."""
         chunks: list[Chunk] = []

@@ -23,10 +23,13 @@ class Pace:
     chunk: int  # most tokens in a step
     recorded: int  # most tokens in a recorded step, which keeps its own buffers
     queued: bool  # the device works behind the host, and a few more tokens in a step cost it almost nothing
+    patience: float = 0  # seconds that an idle engine waits for the next request of a burst
 
 
 def pace_for(device: str, chunk: int | None = None) -> Pace:
-    return Pace(chunk or 512, 32, queued=False) if device == "cpu" else Pace(chunk or 4096, 1024, queued=True)
+    if device == "cpu":
+        return Pace(chunk or 512, 32, queued=False, patience=0.01)
+    return Pace(chunk or 4096, 1024, queued=True)
 
 
 @dataclass(frozen=True)
