@@ -201,7 +201,9 @@ def test_weights_that_decode_quicker_than_they_multiply(tokens):
 def test_many_tokens_for_each_expert(tokens):
     x, ids = randn(tokens, 768), (randn(tokens, 17) + randn(17)).topk(2).indices.int()
     stack = [Projection(random_matrix("Q4_K", 17, 1100, 768))]
+    ids[::7, 1] = 17
     assert_matches_reference(gpu(), "linear", x, stack, routing=Routing(ids), bound=BOUNDS["bf16"])
+    assert_matches_reference(gpu(), "glu", randn(tokens, 2, 768), *stack * 2, routing=Routing(ids))
 
 
 @needs_card

@@ -73,6 +73,12 @@ def test_cache_types(backend, kv_type):
     assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 4, 1, 128, 64)
 
 
+@pytest.mark.parametrize(("kv_type", "size"), [("q8_0", 64), ("iq4_nl", 96)])
+def test_long_prompts_over_a_quantised_cache(backend, kv_type, size):
+    steps = [(70, 3), (1, 66)]
+    assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 8, 1, size, 32, steps=steps)
+
+
 @needs_card
 @pytest.mark.parametrize(("size", "window"), [(64, None), (128, None), (256, None), (256, 100)])
 def test_enough_rows_to_fill_a_card(size, window):

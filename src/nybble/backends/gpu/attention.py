@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nybble.backends.cache_codes import FLOAT_TYPES, rotation_size
 from nybble.backends.gpu import cache as paged
-from nybble.backends.gpu import heads, softmax
+from nybble.backends.gpu import heads, softmax, unpacking
 from nybble.backends.gpu.heads import Geometry, Inputs, cache_row, heads_argument
 from nybble.backends.gpu.softmax import LOG2_E, Outputs, first_rows, repeated
 from nybble.backends.gpu.streams import Streams
@@ -49,20 +49,22 @@ class Tiling:
     release: bool  # whether the next kernel may start early: see `await_inputs`
 
 
-def tiling(
-    target: Target, g: Geometry, batch: Batch, itemsize: int, plain: bool, deterministic: bool
-) -> tuple[Tiling, int, int]:
-    """The tiles, how many there are for each KV head, and how many programs may share the keys of each.
+def _is_single(batch: Batch, deterministic: bool) -> bool:
+    return batch.longest == 1 and not deterministic
 
-    Keys are `plain` if they are stored as the matrix units take them.
-    """
-    single, most_rows = batch.longest == 1 and not deterministic, power_of_two(batch.longest * g.group)
-    tokens, sequences, row_bytes = len(batch.positions), len(batch.starts) - 1, g.padded * itemsize
+
+def tiling(
+    target: Target, g: Geometry, batch: Batch, cache: KVCache, operand: torch.dtype, deterministic: bool
+) -> tuple[Tiling, int, int]:
+    """The tiles, how many there are for each KV head, and how many programs may share the keys of each."""
+    single, most_rows = _is_single(batch, deterministic), power_of_two(batch.longest * g.group)
+    tokens, sequences, row_bytes = len(batch.positions), len(batch.starts) - 1, g.padded * operand.itemsize
     # Queries and a tile each of keys and values fit in shared memory, and a thread has at most 128 sums.
     room = min(target.shared_memory // (4 * row_bytes), 16384 // g.padded, PAGE)
-    keys = max(power_of_two(room + 1) // 2, 16) if itemsize == 2 else 16  # float32 dots are unrolled in full
+    keys = max(power_of_two(room + 1) // 2, 16) if operand.itemsize == 2 else 16  # float32 dots are unrolled in full
     rows = max(most_rows if single else keys if deterministic else min(most_rows, keys), 16)
-    skip_masks, packed = rows >= 64 and not deterministic, g.hadamard > 1
+    skip_masks, packed = rows >= 64 and not deterministic, cache.type not in FLOAT_TYPES
+    plain = cache.tensors[0].dtype == operand and g.size == g.padded
     copied = skip_masks and plain and not single and target.copies_tiles
     if copied and g.padded == 256 and tokens * g.heads >= 128 * target.processors:
         rows = 128  # a processor has room for one program, so each of its two groups of warps needs 64 rows
@@ -217,24 +219,26 @@ def run(
     g = Geometry(q.shape[1], k.shape[1], q.shape[2], pairs, spec.rotate_halves, hadamard)
     stored = target.narrow if cache.type == "bf16" else FLOAT_TYPES.get(cache.type, torch.float16)
     operand = torch.float32 if exact else stored
-    plain = cache.tensors[0].dtype == operand and g.size == g.padded
-    tiles, count, splits = tiling(target, g, batch, operand.itemsize, plain, deterministic)
     new = heads_argument(k if append else None, spec.k_norm), heads_argument(v if append else None, spec.v_norm)
     inputs = Inputs(heads_argument(q, spec.q_norm), *new, rotations, *batch[:4], batch.pages.stride(0))
-    keys, values = paged.as_arguments(cache)
 
     queries = None
-    if not tiles.single:
+    if not _is_single(batch, deterministic):
         queries = q.new_empty(q.shape, dtype=operand)
         rows = power_of_two(g.heads), power_of_two(g.kv_heads)
         warps = min(max(rows[0] * g.padded // 512, 1), 16)
-        target.launch(heads.prepare, (len(q),), inputs, keys, values, queries, g, *rows, num_warps=warps)
+        target.launch(heads.prepare, (len(q),), inputs, *paged.as_arguments(cache), queries, g, *rows, num_warps=warps)
+        may_unpack = cache.type not in FLOAT_TYPES and spec.window is None and not (exact or deterministic)
+        if may_unpack and unpacking.is_worthwhile(cache, batch, g):
+            cache = unpacking.unpacked(target, inputs, cache, g)
+
+    tiles, count, splits = tiling(target, g, batch, cache, operand, deterministic)
     partials = q.new_empty(count, g.kv_heads, splits, tiles.used_rows, g.padded + 4) if splits > 1 else None
     outputs = Outputs(out, heads_argument(gate), spec.sinks, partials, cache.scratch)
     copiers = paged.as_copiers(cache, tiles.keys) if tiles.copied and spec.window is None else None
     target.launch(
         _attend, (count, g.kv_heads, splits),
-        inputs, Pages(keys, values, copiers), queries, outputs, len(batch.starts) - 1, spec.scale * LOG2_E.value,
-        spec.window, _OPERANDS[operand], g, tiles, num_warps=tiles.warps, num_stages=tiles.stages,
-        resident=512 if tiles.copied and g.padded <= 64 else 0,
+        inputs, Pages(*paged.as_arguments(cache), copiers), queries, outputs, len(batch.starts) - 1,
+        spec.scale * LOG2_E.value, spec.window, _OPERANDS[operand], g, tiles,
+        num_warps=tiles.warps, num_stages=tiles.stages, resident=512 if tiles.copied and g.padded <= 64 else 0,
     )  # fmt: skip

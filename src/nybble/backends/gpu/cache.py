@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble import formats
@@ -21,12 +22,16 @@ MOST_SPLIT_TILES = 1024  # attention is split along the sequence only with fewer
 
 
 def allocate(pages: int, heads: int, head_size: int, type: CacheType, device: torch.device) -> KVCache:
-    rows = (pages, heads, PAGE)
     if type in FLOAT_TYPES:
-        tensors = [torch.empty((*rows, head_size), dtype=FLOAT_TYPES[type], device=device) for _ in "kv"]
+        tensors = allocate_floats(pages, heads, head_size, FLOAT_TYPES[type], device)
     else:
-        tensors = [stream for _ in "kv" for stream in empty_streams(formats.named(type), rows, head_size, device)]
-    return KVCache(type, tuple(tensors), torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device))
+        halves = (empty_streams(formats.named(type), (pages, heads, PAGE), head_size, device) for _ in "kv")
+        tensors = sum(halves, ())
+    return KVCache(type, tensors, torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device))
+
+
+def allocate_floats(pages: int, heads: int, size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    return tuple(torch.empty(pages, heads, PAGE, size, dtype=dtype, device=device) for _ in "kv")
 
 
 def as_arguments(cache: KVCache) -> tuple[Streams, Streams]:

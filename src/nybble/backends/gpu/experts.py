@@ -17,6 +17,7 @@ class Schedule(NamedTuple):
     """A kernel argument. Its size follows from shapes alone, so it replays in a graph; spare tiles are empty."""
 
     visits: Any  # int32 [T * k]: indices into the flattened ids, sorted by expert
+    places: Any  # int32 [T * k]: where each index is among those
     tiles: Any  # int32 [tiles, 3]: an expert (E for ids out of range), its first entry of `visits`, and a count
 
 
@@ -70,7 +71,9 @@ def _schedule(
     end = first
     for start in range(0, visits, BLOCK):
         mine = _load_ids(ids, start + lane, visits, experts) == expert
-        tl.store(schedule.visits + end + tl.cumsum(mine.to(tl.int32)) - 1, start + lane, mine)
+        place = end + tl.cumsum(mine.to(tl.int32)) - 1
+        tl.store(schedule.visits + place, start + lane, mine)
+        tl.store(schedule.places + start + lane, place, mine)
         end += tl.sum(mine.to(tl.int32))
     owned = end // TOKENS - first // TOKENS + 1
     for start in range(0, owned, 128):
@@ -91,7 +94,7 @@ def schedule(target: Target, routing: Routing, experts: int, tokens: int) -> Sch
     """Groups the visits into tiles of up to `tokens`, once for all the matmuls of a layer."""
     if routing.schedule is None or routing.schedule[0] != (experts, tokens):
         ids, visits = routing.ids, routing.ids.numel()
-        made = Schedule(ids.new_empty(visits), ids.new_empty(visits // tokens + experts + 1, 3))
+        made = Schedule(ids.new_empty(visits), ids.new_empty(visits), ids.new_empty(visits // tokens + experts + 1, 3))
         block = 512 if visits <= 1024 else 4096
         target.launch(_schedule, (experts + 1,), ids, visits, experts, made, tokens, block, num_warps=8)
         routing.schedule = (experts, tokens), made

@@ -247,10 +247,10 @@ def run(job: Job, target: Target, dtype: torch.dtype, operands: str, determinist
         meeting = Splits(job.x.new_empty(shape, dtype=torch.float32), arrivals)
 
     # The copy engine takes neighbouring rows, and is slow to fill in any past the end.
-    visits = schedule.visits if schedule and tiles.copied else None
+    places = schedule.places if schedule and tiles.copied else None
     padded = len(job.out) + tiles.tokens if tiles.copied else len(job.x), tiles.padded_columns
     counters = meeting and meeting.arrivals
-    x = normalize(target, job.x, job.norm, dtype, padded=padded, run=tiles.run, visits=visits, counters=counters)
+    x = normalize(target, job.x, job.norm, dtype, padded=padded, run=tiles.run, places=places, counters=counters)
     copier = TensorDescriptor.from_tensor(x, [tiles.tokens, CHUNK]) if tiles.copied else None
     # The count of tokens goes apart, as Triton compiles a tuple again for each divisibility of its numbers.
     io = io_argument(job)._replace(x=x, x_stride=None, norm=None, eps=None, outputs=None)
