@@ -20,6 +20,7 @@ from nybble.backends import Backend
 from nybble.backends.records import Matrix, Projection, Routing
 
 ROTATED_BYTES = 300 << 20  # several times any GPU's cache
+TURNS = 21
 EXPERT_SHAPE, TOP = (128, 768, 2048), 8
 LAST_OF_A_FORM = (1, 2, 4, 16, 32, 64, 128, 132, 192, 256, 512)  # one more token changes the regime or the tiles
 Row = dict[str, Any]
@@ -40,7 +41,7 @@ def microseconds(backend: Backend, *contenders: Contender) -> list[float]:
     The contenders take turns, as a card slows down when it warms up.
     """
     replays = [backend.recorded(lambda f=call, w=weights: [*map(f, 2 * w)][-1]) for call, weights in contenders]
-    times = np.empty((8, len(contenders)))
+    times = np.empty((TURNS, len(contenders)))
     for turn, index in np.ndindex(times.shape):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         replays[index]()  # keeps the device busy while the host launches the timed one
