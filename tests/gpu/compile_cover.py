@@ -107,7 +107,7 @@ def cover(backend):
     backend.rotations(empty(1, dtype=torch.int32), empty(64))
     attend(backend, 1, "f16", 512)
     attend(backend, 1, "q4_0", 128)
-    attend(backend, 256, "q8_0", 128)
+    attend(backend, 512, "q8_0", 128)
     if backend.target.copies_tiles:
         attend(backend, 2048, "f16", 256)
     spec, state = (

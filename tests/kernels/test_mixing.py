@@ -74,8 +74,9 @@ def test_cache_types(backend, kv_type):
 
 
 @pytest.mark.parametrize(("kv_type", "size"), [("q8_0", 64), ("iq4_nl", 96)])
-def test_long_prompts_over_a_quantised_cache(backend, kv_type, size):
-    steps = [(70, 3), (1, 66)]
+def test_a_quantised_cache_unpacked_for_prompts(kv_type, size, monkeypatch):
+    backend, steps = gpu(), [(70, 3), (1, 66)]
+    monkeypatch.setattr("nybble.backends.gpu.unpacking.LEAST_ROWS", 256)
     assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 8, 1, size, 32, steps=steps)
 
 

@@ -10,13 +10,13 @@ from nybble.backends.gpu.target import Target
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Batch, KVCache
 
-_LEAST_ROWS = 256  # (token, head) pairs that share a KV head, in the average sequence
+LEAST_ROWS = 4096  # (token, head) pairs in the average sequence, padding included
 _MOST_BYTES = 1 << 30
 
 
 def is_worthwhile(cache: KVCache, batch: Batch, g: Geometry) -> bool:
     size: int = 4 * len(cache.tensors[0]) * g.kv_heads * PAGE.value * g.size
-    return len(batch.positions) * g.group >= _LEAST_ROWS * len(batch.pages) and size <= _MOST_BYTES
+    return len(batch.positions) * g.heads >= LEAST_ROWS * len(batch.pages) and size <= _MOST_BYTES
 
 
 @triton.jit
