@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 KERNELS = """
     _expand _matvec _normalize _matmul _route _schedule _combine rotations prepare _attend _convolve _recur _gate
-    _solve _scan _hadamard _find_peaks _narrow _collect _cut _weigh _pick _best_candidate _round_to_codes
+    _solve _scan _hadamard _find_peaks _narrow _collect _cut _weigh _pick _best_candidate _round_to_codes _unpack
 """
 
 
