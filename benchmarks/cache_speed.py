@@ -3,7 +3,7 @@
 import statistics
 import timeit
 from collections.abc import Callable
-from itertools import product
+from itertools import accumulate, batched, product
 
 import torch
 import typer
@@ -18,36 +18,41 @@ _PAST_THE_CACHES = 100 << 20  # bytes of f16 pages
 
 
 def step(
-    backend: Backend, shape: tuple[int, int, int], kv_type: CacheType, depth: int, tokens: int
-) -> Callable[[], object]:
-    """Attention for the last `tokens` before `depth`. One token is bound by memory, so it goes through many layers."""
-    (heads, kv_heads, size), pages, device = shape, depth // PAGE, backend.device
+    backend: Backend, shape: tuple[int, int, int], kv_type: CacheType, depth: int, lengths: list[int]
+) -> Callable[[], torch.Tensor]:
+    """Attention for each sequence's last tokens before `depth`, through enough layers to be read from memory."""
+    (heads, kv_heads, size), device = shape, backend.device
 
-    def attend(cache: KVCache, end: int, count: int) -> Callable[[], torch.Tensor]:
-        parts = range(end - count, end), [0] * count, [0, count], [range(pages)], [0]
-        batch = Batch(*(torch.tensor(part, dtype=torch.int32, device=device) for part in parts), count)
-        q, k, v = (torch.randn(count, number, size, device=device) for number in (heads, kv_heads, kv_heads))
-        return lambda: backend.attention(q, k, v, Attention(size**-0.5), cache, batch)
+    def attend(end: int, lengths: list[int]) -> Callable[[KVCache], torch.Tensor]:
+        positions = [position for length in lengths for position in range(end - length, end)]
+        owners = [owner for owner, length in enumerate(lengths) for _ in range(length)]
+        pages = list(batched(range(len(lengths) * end // PAGE), end // PAGE))
+        parts = positions, owners, [0, *accumulate(lengths)], pages, [0] * len(lengths)
+        batch = Batch(*(torch.tensor(part, dtype=torch.int32, device=device) for part in parts), max(lengths))
+        q, k, v = (torch.randn(len(owners), number, size, device=device) for number in (heads, kv_heads, kv_heads))
+        return lambda cache: backend.attention(q, k, v, Attention(size**-0.5), cache, batch)
 
-    first = backend.allocate_cache(1, kv_heads, size, kv_type)
-    attend(first, PAGE, PAGE)()
+    first, tokens = backend.allocate_cache(1, kv_heads, size, kv_type), len(lengths) * depth
+    attend(PAGE, [PAGE])(first)
     budget = _PAST_THE_CACHES * (1 if device.type == "cpu" else 20)  # a GPU's run has to outlast its launch
-    copies = max(budget // (4 * depth * kv_heads * size), 1) if tokens == 1 or device.type != "cpu" else 1
-    caches = (first._replace(tensors=tuple(torch.cat([page] * pages) for page in first.tensors)) for _ in range(copies))
-    layers = [attend(cache, depth, tokens) for cache in caches]
-    replay = backend.recorded(lambda: [layer() for layer in layers][-1])
-    return lambda: replay()[0, 0].item()
+    copies = max(budget // (4 * tokens * kv_heads * size), 1) if max(lengths) == 1 or device.type != "cpu" else 1
+    layer, filled = attend(depth, lengths), lambda page: torch.cat([page] * (tokens // PAGE))
+    caches = [first._replace(tensors=tuple(map(filled, first.tensors))) for _ in range(copies)]
+    return lambda: [layer(cache) for cache in caches][-1]
 
 
-def main(depth: int = 8192, rounds: int = 7, device: str = "cpu", prompt: int = 64) -> None:
+def main(depth: int = 8192, rounds: int = 7, device: str = "cpu", prompt: int = 64, company: int = 7) -> None:
+    """Time one token, a `prompt`, and that prompt beside a `company` of sequences that generate."""
     backend = backends.resolve(device)
     print(f"| heads / KV heads / size | tokens | {' | '.join(LEVELS)} |\n|---|--:|{'--:|' * len(LEVELS)}")
-    for shape, tokens in product(SHAPES, (1, prompt)):
-        steps = [step(backend, shape, kv_type, depth, tokens) for kv_type in ("f16", *LEVELS)]
-        runs = [[timeit.timeit(each, number=1) for each in steps] for _ in range(1 + rounds)][1:]
+    steps = {"1": [1], f"{prompt}": [prompt], f"{prompt} + {company} x 1": [1] * company + [prompt]}
+    for shape, (name, lengths) in product(SHAPES, steps.items()):
+        replays = [backend.recorded(step(backend, shape, kv_type, depth, lengths)) for kv_type in ("f16", *LEVELS)]
+        timers = [timeit.Timer(lambda replay=replay: replay()[0, 0].item()) for replay in replays]
+        runs = [[timer.timeit(1) for timer in timers] for _ in range(1 + rounds)][1:]
         plain, *others = map(statistics.median, zip(*runs, strict=True))
         ratios = " | ".join(f"{seconds / plain:.2f}" for seconds in others)
-        print(f"| {' / '.join(map(str, shape))} | {tokens} | {ratios} |", flush=True)
+        print(f"| {' / '.join(map(str, shape))} | {name} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

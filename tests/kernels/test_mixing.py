@@ -73,11 +73,10 @@ def test_cache_types(backend, kv_type):
     assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 4, 1, 128, 64)
 
 
-@pytest.mark.parametrize(("kv_type", "size"), [("q8_0", 64), ("iq4_nl", 96)])
-def test_a_quantised_cache_unpacked_for_prompts(kv_type, size, monkeypatch):
-    backend, steps = gpu(), [(70, 3), (1, 66)]
-    monkeypatch.setattr("nybble.backends.gpu.unpacking.LEAST_ROWS", 256)
-    assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 8, 1, size, 32, steps=steps)
+@pytest.mark.parametrize(("kv_type", "size", "window"), [("q8_0", 64, None), ("iq4_nl", 96, None), ("q4_0", 64, 5)])
+def test_a_quantised_cache_is_unpacked_for_prompts_but_not_for_their_company(kv_type, size, window):
+    spec, steps = Attention(0.1, window=window), [(70, 3, 1), (1, 66, 1), (32, 1, 2)]
+    assert_same_attention(gpu(), BOUNDS["fast"], spec, kv_type, 8, 1, size, 32, steps=steps)
 
 
 @needs_card
@@ -92,7 +91,7 @@ def test_a_quantised_cache_with_a_window_sinks_and_an_odd_head(backend):
     assert_same_attention(backend, BOUNDS["fast"], spec, "q8_0", 1, 1, 96, 48, steps=[(67,), (1,)])
 
 
-@pytest.mark.parametrize(("kv_type", "share"), [("q8_0", 0.94), ("q5_0", 0.94), ("q4_0", 0.96), ("iq4_nl", 0.94)])
+@pytest.mark.parametrize(("kv_type", "share"), [("q8_0", 0.94), ("q5_0", 0.91), ("q4_0", 0.91), ("iq4_nl", 0.88)])
 def test_the_cache_rounds_with_less_error_than_mapping_the_peak_to_the_end(kv_type, share):
     x, levels = randn(2000, 32), torch.tensor(LEVELS[kv_type])
     scale = x.gather(1, x.abs().argmax(1, keepdim=True)) / levels[0]

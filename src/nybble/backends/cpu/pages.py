@@ -9,7 +9,7 @@ from functools import partial, reduce
 from itertools import pairwise
 from typing import NamedTuple
 
-from nybble.backends.cache_codes import FLOAT_TYPES, LEVELS, REACHES, code_bits, rotation_size
+from nybble.backends.cache_codes import FLOAT_TYPES, LEVELS, code_bits, reaches, rotation_size
 from nybble.backends.cpu import maths
 from nybble.backends.cpu.hadamard import transformed
 from nybble.backends.cpu.isa import Isa
@@ -186,7 +186,7 @@ class CodedPages(FloatPages):
         unit = where(high >= -low, high, low) / LEVELS[self.type][0]
         steps = x / where(unit != 0, unit, 1)
         tries: list[tuple[Value, ...]] = []
-        for reach in REACHES:
+        for reach in reaches(self._bits):
             codes, levels = self._nearest(steps * reach)
             overlap = maths.total(steps * levels)
             fit = overlap / maximum(maths.total(levels * levels), 1)

@@ -17,8 +17,8 @@ from nybble.backends.gpu.weights import as_argument, empty_streams
 from nybble.backends.records import PAGE, CacheType, KVCache
 from nybble.formats.layout import Layout
 
-REACHES, TRIES = tl.constexpr(cache_codes.REACHES), tl.constexpr(len(cache_codes.REACHES))
-MOST_SPLIT_TILES = 1024  # attention is split along the sequence only with fewer tiles than fill a device
+_reaches = triton.constexpr_function(cache_codes.reaches)
+MOST_SPLIT_PROGRAMS = 4096  # of attention, if they are to share keys: each has a counter
 
 
 def allocate(pages: int, heads: int, head_size: int, type: CacheType, device: torch.device) -> KVCache:
@@ -27,7 +27,7 @@ def allocate(pages: int, heads: int, head_size: int, type: CacheType, device: to
     else:
         halves = (empty_streams(formats.named(type), (pages, heads, PAGE), head_size, device) for _ in "kv")
         tensors = sum(halves, ())
-    return KVCache(type, tensors, torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device))
+    return KVCache(type, tensors, torch.zeros(MOST_SPLIT_PROGRAMS, dtype=torch.int32, device=device))
 
 
 def allocate_floats(pages: int, heads: int, size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
@@ -94,10 +94,10 @@ def _level(layout: Layout, index: int) -> float:
 def _nearest(steps: tl.tensor, LOWEST: tl.constexpr, L: tl.constexpr) -> tl.tuple:
     """Codes, and their levels."""
     if L.kind == "table":
-        codes, levels = tl.zeros(steps.shape, tl.int32), tl.full(steps.shape, LOWEST, tl.float32)
+        both = tl.full(steps.shape, LOWEST * 16, tl.int32)  # a level above its code, so that one choice moves both
         for i in tl.static_range(1, 16):
-            above = steps > (_level(L, i - 1) + _level(L, i)) / 2
-            codes, levels = tl.where(above, i, codes), tl.where(above, _level(L, i), levels)
+            both = tl.where(steps > (_level(L, i - 1) + _level(L, i)) / 2, _level(L, i) * 16 + i, both)
+        codes, levels = both & 15, (both >> 4).to(tl.float32)
     else:
         levels = tl.floor(tl.clamp(steps, LOWEST, L.largest - L.zero) + 0.5)
         codes = levels.to(tl.int32) + L.zero
@@ -106,21 +106,21 @@ def _nearest(steps: tl.tensor, LOWEST: tl.constexpr, L: tl.constexpr) -> tl.tupl
 
 @triton.jit
 def _quantized(groups: tl.tensor, L: tl.constexpr) -> tl.tuple:
-    """[rows, units, 32] -> codes, levels and float16 scales. The tries are independent, so their latencies overlap."""
+    """[rows, units, 32] -> codes, levels and float16 scales [rows, units, 1]. The tries' latencies overlap."""
     LOWEST: tl.constexpr = max(-L.zero, -127)
-    most, least = tl.max(groups, 2), tl.min(groups, 2)
+    REACHES: tl.constexpr = _reaches((L.low_bytes + L.high_bytes) // 4)
+    most, least = tl.max(groups, 2, keep_dims=True), tl.min(groups, 2, keep_dims=True)
     unit = tl.where(most > -least, most, least) / LOWEST
-    steps = groups / tl.where(unit == 0, 1.0, unit)[:, :, None]
-    for i in tl.static_range(TRIES):
+    steps = groups / tl.where(unit == 0, 1.0, unit)
+    for i in tl.static_range(len(REACHES)):
         new_codes, new_levels = _nearest(steps * REACHES[i], LOWEST, L)
-        overlap = tl.sum(steps * new_levels, 2)
-        new_fit = overlap / tl.maximum(tl.sum(new_levels * new_levels, 2), 1.0)
+        overlap = tl.sum(steps * new_levels, 2, keep_dims=True)
+        new_fit = overlap / tl.maximum(tl.sum(new_levels * new_levels, 2, keep_dims=True), 1.0)
         if i == 0:
             codes, levels, fit, gain = new_codes, new_levels, new_fit, new_fit * overlap
         else:
             better = new_fit * overlap > gain
-            codes = tl.where(better[:, :, None], new_codes, codes)
-            levels = tl.where(better[:, :, None], new_levels, levels)
+            codes, levels = tl.where(better, new_codes, codes), tl.where(better, new_levels, levels)
             fit, gain = tl.where(better, new_fit, fit), tl.maximum(gain, new_fit * overlap)
     return codes, levels, (fit * unit).to(tl.float16)
 
@@ -142,6 +142,6 @@ def store_rows(rows: Streams, row: tl.tensor, live: tl.tensor, values: tl.tensor
         _store_plane(rows.low, unit, codes & (1 << BITS) - 1, live, BITS, L.kind == "table")
         if L.high_bytes:
             _store_plane(rows.high, unit, codes >> BITS, live, L.high_bytes // 4, False)
-        tl.store(rows.block + unit, scale.to(tl.int16, bitcast=True), live)
-        stored = tl.reshape(levels * scale.to(tl.float32)[:, :, None], values.shape)
+        tl.store(rows.block + unit[:, :, None], scale.to(tl.int16, bitcast=True), live[:, :, None])
+        stored = tl.reshape(levels * scale.to(tl.float32), values.shape)
     return stored.to(tl.float32)

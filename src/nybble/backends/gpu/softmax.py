@@ -10,6 +10,7 @@ import triton.language as tl
 
 from nybble.backends.gpu.hadamard import transformed
 from nybble.backends.gpu.job import sigmoid
+from nybble.backends.gpu.shares import Share
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a tile with no visible key gives no NaN
@@ -21,8 +22,8 @@ class Outputs(NamedTuple):
     out: Any  # [T, heads, size]
     gate: Any
     sinks: Any
-    partials: Any  # float32 [tiles, KV heads, splits, used rows, padded + 4]: sums, largest score, total weight
-    arrivals: Any  # int32 [tiles, KV heads], zero before and after
+    partials: Any  # float32 [programs, used rows, padded + 4]: sums, largest score, total weight
+    arrivals: Any  # int32 [programs], zero before and after
 
 
 @triton.jit
@@ -46,14 +47,12 @@ def first_rows(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def emit(
-    state: tl.tuple, outputs: Outputs, first_token: tl.tensor, first_row: tl.tensor, count: tl.tensor, G: tl.constexpr
-) -> None:
+def emit(state: tl.tuple, outputs: Outputs, mine: Share, G: tl.constexpr) -> None:
     sums, largest, total = state
     index, column = tl.arange(0, sums.shape[0]), tl.arange(0, G.padded)[None, :]
-    token = (first_token + (first_row + index) // G.group).to(tl.int64)
-    head = tl.program_id(1) * G.group + (first_row + index) % G.group
-    live = (index < count)[:, None] & (column < G.size)
+    token = (mine.first_token + (mine.first_row + index) // G.group).to(tl.int64)
+    head = mine.kv_head * G.group + (mine.first_row + index) % G.group
+    live = (index < mine.count)[:, None] & (column < G.size)
     if outputs.sinks is not None:
         total += tl.exp2(tl.load(outputs.sinks + head) * LOG2_E - largest)
     y = transformed(sums * (1 / total)[:, None], G.hadamard)
@@ -64,31 +63,29 @@ def emit(
 
 
 @triton.jit
-def merge(
-    state: tl.tuple, outputs: Outputs, first_token: tl.tensor, first_row: tl.tensor, count: tl.tensor,
-    splits: tl.tensor, G: tl.constexpr, T: tl.constexpr,
-) -> None:  # fmt: skip
-    """Leaves this split's state. The last split to arrive joins them all, in a fixed order, and emits."""
+def merge(state: tl.tuple, outputs: Outputs, mine: Share, splits: tl.tensor, G: tl.constexpr, T: tl.constexpr) -> None:
+    """Leaves this split's state. The last of the `splits` to arrive joins them all, in a fixed order, and emits."""
     WIDTH: tl.constexpr = G.padded + 4
-    AT_ONCE: tl.constexpr = max(2048 * T.warps // (T.used_rows * G.padded), 1)
-    tile, column = tl.program_id(0) * G.kv_heads + tl.program_id(1), tl.arange(0, G.padded)
-    partials = outputs.partials + tile * tl.num_programs(2) * T.used_rows * WIDTH
-    mine = partials + (tl.program_id(2) * T.used_rows + tl.arange(0, T.used_rows)) * WIDTH
-    tl.store(mine[:, None] + column, state[0])
-    tl.store(mine + G.padded, state[1])
-    tl.store(mine + G.padded + 1, state[2])
+    STRIDE: tl.constexpr = G.kv_heads * T.used_rows * WIDTH  # from a split to the next
+    AT_ONCE: tl.constexpr = max(min(2048 * T.warps // (T.used_rows * G.padded), T.most_splits), 1)
+    leader, column = tl.program_id(0) - mine.split * G.kv_heads, tl.arange(0, G.padded)
+    rows = outputs.partials + (leader * T.used_rows + tl.arange(0, T.used_rows)) * WIDTH
+    own = rows + mine.split * STRIDE
+    tl.store(own[:, None] + column, state[0])
+    tl.store(own + G.padded, state[1])
+    tl.store(own + G.padded + 1, state[2])
     tl.debug_barrier()
-    if tl.atomic_add(outputs.arrivals + tile, 1, sem="acq_rel") == splits - 1:
-        tl.store(outputs.arrivals + tile, 0)
-        sums, largest, total = no_keys(T.used_rows, G)
+    if tl.atomic_add(outputs.arrivals + leader, 1, sem="acq_rel") == splits - 1:
+        tl.store(outputs.arrivals + leader, 0)
+        every = tl.arange(0, T.most_splits)[:, None]
+        peaks = tl.load(rows[None, :] + every * STRIDE + G.padded, every < splits, NO_SCORE)
+        totals = tl.load(rows[None, :] + every * STRIDE + G.padded + 1, every < splits, 0.0)
+        sums, largest = tl.zeros(state[0].shape, tl.float32), tl.max(peaks, 0)
+        total = tl.sum(totals * tl.exp2(peaks - largest[None, :]), 0)
         for first in tl.range(0, splits, AT_ONCE, num_stages=1):
             split = first + tl.arange(0, AT_ONCE)[:, None]
-            theirs, live = partials + (split * T.used_rows + tl.arange(0, T.used_rows)[None, :]) * WIDTH, split < splits
-            their_sums = tl.load(theirs[:, :, None] + column, live[:, :, None], 0.0, cache_modifier=".cg")
-            their_largest = tl.load(theirs + G.padded, live, NO_SCORE, cache_modifier=".cg")
-            their_total = tl.load(theirs + G.padded + 1, live, 0.0, cache_modifier=".cg")
-            larger = tl.maximum(largest, tl.max(their_largest, 0))
-            weights, fade = tl.exp2(their_largest - larger[None, :]), tl.exp2(largest - larger)
-            sums = sums * fade[:, None] + tl.sum(their_sums * weights[:, :, None], 0)
-            largest, total = larger, total * fade + tl.sum(their_total * weights, 0)
-        emit((sums, largest, total), outputs, first_token, first_row, count, G)
+            theirs, live = rows[None, :] + split * STRIDE, split < splits
+            their_sums = tl.load(theirs[:, :, None] + column, live[:, :, None], 0.0)
+            weights = tl.exp2(tl.load(theirs + G.padded, live, NO_SCORE) - largest[None, :])
+            sums += tl.sum(their_sums * weights[:, :, None], 0)
+        emit((sums, largest, total), outputs, mine, G)

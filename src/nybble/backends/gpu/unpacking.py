@@ -4,40 +4,49 @@ import torch
 import triton
 import triton.language as tl
 
+from nybble.backends.cache_codes import FLOAT_TYPES
 from nybble.backends.gpu import cache as paged
 from nybble.backends.gpu.heads import PAGE, Geometry, Inputs, cache_row
-from nybble.backends.gpu.target import Target
+from nybble.backends.gpu.shares import extents, lanes_for
+from nybble.backends.gpu.target import Target, ceil_div
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Batch, KVCache
 
-LEAST_ROWS = 4096  # (token, head) pairs in the average sequence, padding included
+LEAST_ROWS = 256  # (token, head) pairs that share a KV head, in the longest sequence, padding included
 _MOST_BYTES = 1 << 30
 
 
 def is_worthwhile(cache: KVCache, batch: Batch, g: Geometry) -> bool:
     size: int = 4 * len(cache.tensors[0]) * g.kv_heads * PAGE.value * g.size
-    return len(batch.positions) * g.heads >= LEAST_ROWS * len(batch.pages) and size <= _MOST_BYTES
+    return cache.type not in FLOAT_TYPES and batch.longest * g.group >= LEAST_ROWS and size <= _MOST_BYTES
 
 
-@triton.jit
-def _unpack(inputs: Inputs, packed: tl.tuple, floats: tl.tuple, G: tl.constexpr, PTX: tl.constexpr) -> None:
-    """The grid is (columns of the page table, KV heads, sequences)."""
-    start, sequence = tl.program_id(0) * PAGE, tl.program_id(2)
-    first_token, end_token = tl.load(inputs.starts + sequence), tl.load(inputs.starts + sequence + 1)
-    last = tl.load(inputs.positions + end_token - 1, end_token > first_token, -1)
+@triton.jit(do_not_specialize=["sequences", "least"])
+def _unpack(
+    inputs: Inputs, packed: tl.tuple, floats: tl.tuple, sequences: tl.tensor, least: tl.tensor, window: tl.tensor,
+    SEQUENCES: tl.constexpr, G: tl.constexpr, PTX: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (KV heads, takers). The sequences' pages are lined up, and dealt to the takers in turn."""
+    s, row, column = tl.arange(0, SEQUENCES), tl.arange(0, PAGE)[:, None], tl.arange(0, G.padded)[None, :]
+    lengths, contexts = extents(inputs, s, sequences)
+    ends = tl.where(lengths >= least, tl.cdiv(contexts, PAGE), 0)
+    counts = ends if window is None else tl.maximum(ends - tl.maximum(contexts - lengths - window + 1, 0) // PAGE, 0)
+    dealt = tl.cumsum(counts)
     await_inputs(PTX)
-    if start <= last:
-        first = cache_row(inputs, sequence, start, tl.program_id(1), G)
-        row, column = tl.arange(0, PAGE)[:, None], tl.arange(0, G.padded)[None, :]
+    for turn in tl.range(tl.program_id(1), tl.sum(counts), tl.num_programs(1), num_stages=1):
+        owns = (dealt - counts <= turn) & (turn < dealt)
+        found = tl.sum(tl.where(owns, s.to(tl.int64) << 32 | ends - dealt + turn, 0))  # the sequence, and its page
+        first = cache_row(inputs, (found >> 32).to(tl.int32), found.to(tl.int32) * PAGE, tl.program_id(0), G)
+        loaded = [paged.load_rows(half, first, None, PAGE, G.size, G.padded) for half in packed]
         for half in tl.static_range(2):
-            loaded = paged.load_rows(packed[half], first, None, PAGE, G.size, G.padded)
-            tile = paged.as_tile(packed[half], loaded, tl.float16, PTX)
+            tile = paged.as_tile(packed[half], loaded[half], tl.float16, PTX)
             tl.store(floats[half] + first * G.size + (row * G.size + column), tile, column < G.size)
 
 
-def unpacked(target: Target, inputs: Inputs, cache: KVCache, g: Geometry) -> KVCache:
-    """A float16 cache with the same page numbers. Only the pages of the step's sequences are filled."""
-    sequences, columns = inputs.pages.shape
+def unpacked(target: Target, inputs: Inputs, cache: KVCache, g: Geometry, window: int | None, least: int) -> KVCache:
+    """A float16 cache with the same page numbers. It holds what the sequences that bring `least` tokens can see."""
     floats = paged.allocate_floats(len(cache.tensors[0]), g.kv_heads, g.size, torch.float16, cache.tensors[0].device)
-    target.launch(_unpack, (columns, g.kv_heads, sequences), inputs, paged.as_arguments(cache), floats, g, num_warps=8)
+    grid, sequences = (g.kv_heads, ceil_div(4 * target.processors, g.kv_heads)), len(inputs.pages)
+    arguments = inputs, paged.as_arguments(cache), floats, sequences, least, window, lanes_for(sequences), g
+    target.launch(_unpack, grid, *arguments, num_warps=8)
     return cache._replace(type="f16", tensors=floats)

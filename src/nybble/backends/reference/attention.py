@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nybble import formats
-from nybble.backends.cache_codes import FLOAT_TYPES, LEVELS, REACHES, code_bits, rotation_size
+from nybble.backends.cache_codes import FLOAT_TYPES, LEVELS, code_bits, reaches, rotation_size
 from nybble.backends.records import PAGE, Attention, Batch, CacheType, KVCache
 from nybble.backends.reference.linear import normalize
 
@@ -49,7 +49,8 @@ def packed(x: Tensor, type: CacheType) -> Tensor:
     groups, table = torch.unflatten(x, -1, (-1, 32)), x.new_tensor(LEVELS[type])
     unit = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / table[0]
     steps = groups / unit.where(unit != 0, 1)
-    codes = torch.stack([torch.bucketize(steps * reach, (table[1:] + table[:-1]) / 2) for reach in REACHES])
+    bounds = (table[1:] + table[:-1]) / 2
+    codes = torch.stack([torch.bucketize(steps * reach, bounds) for reach in reaches(code_bits(type))])
     overlaps = (steps * table[codes]).sum(-1, keepdim=True)
     fits = overlaps / table[codes].square().sum(-1, keepdim=True).clamp(min=1)
     best = (fits * overlaps).argmax(0, keepdim=True)
