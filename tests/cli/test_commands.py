@@ -141,6 +141,12 @@ def test_bench_runs_every_combination(command, model, monkeypatch):
     assert "reference" in output.err
 
 
+def test_bench_times_a_prompt_without_its_depth(command, model, monkeypatch):
+    set_clock(monkeypatch, len)
+    [row] = json.loads(command("bench", model, "-p", 20, "-n", 0, "-d", 128, "-r", 2, "--json").out)
+    assert row["samples"] == [20, 20]
+
+
 def test_bench_counts_only_the_steps_in_which_every_sequence_generates(command, model, monkeypatch):
     set_clock(monkeypatch, len)
     rows = json.loads(command("bench", model, "-p", 20, "-n", 4, "--parallel", "1,5", "-r", 1, "--json").out)

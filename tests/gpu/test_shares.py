@@ -47,12 +47,13 @@ def shared_out(sequences, longest, apart=False):
     [
         ([(1, 5000)], 1, False, [0]),
         ([(1, 70)] * 129 + [(1, 16000)], 1, False, range(130)),
+        ([(1, 900), (0, 0), (1, 300)], 1, False, [0, 2]),
         ([(1, 900), (0, 0), (50, 4000), (22, 22), (0, 0)], 128, False, [0, 2, 3]),
         ([(1, 900), (0, 0), (50, 4000), (1, 1)], 64, True, [2]),
         ([(1, 900), (0, 0), (50, 4000), (1, 1)], 1, True, [0, 3]),
         ([(500, 500), (3, 9000)], 500, False, [0, 1]),
     ],
-    ids=["alone", "uneven", "padded", "prompt-apart", "company-apart", "full"],
+    ids=["alone", "uneven", "one-empty", "padded", "prompt-apart", "company-apart", "full"],
 )
 def test_each_row_meets_each_of_its_splits_once(sequences, longest, apart, taken):
     found = shared_out(sequences, longest, apart)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _BATCH_PROMPT = 256  # no longer than a step, less the tokens of a batch
 _PAGE_SLACK = 64
+_RANDOM = random.Random(0)  # every prompt is new, so none is found in the cache by chance
 
 
 class Test(NamedTuple):
@@ -86,7 +87,7 @@ def bench(
         precision=precision,
         deterministic=deterministic,
         speculate=False,
-        reuse_prefixes=False,
+        reuse_prefixes=any(test.kind == "pp" and test.depth for test in tests),
         cache_tokens=max(test.parallel * (test.context + _PAGE_SLACK) for test in tests),
         max_sequences=max(test.parallel for test in tests),
         threads=threads,
@@ -109,17 +110,13 @@ def bench(
 
 
 def _read_prompt(llm: "LLM", test: Test, temperature: float) -> float:
-    """From the call to the first token, less the same for the depth alone."""
-
-    def seconds(length: int) -> float:
-        prompt, started = _random_tokens(llm, length, 0), time.perf_counter()
-        llm.generate(prompt, max_tokens=1, temperature=temperature)
-        return time.perf_counter() - started
-
-    elapsed = seconds(test.prompt) - (seconds(test.depth) if test.depth else 0)
-    if elapsed <= 0:
-        raise InputError(f"{test} is too short beside its depth to be timed: use a longer prompt")
-    return test.tokens / elapsed
+    """From the call to the first token. An earlier call leaves the depth in the cache, in whole pages."""
+    prompt = _random_tokens(llm, test.prompt)
+    if test.depth:
+        llm.generate(prompt[: test.depth] + _random_tokens(llm, 1), max_tokens=1)
+    started = time.perf_counter()
+    result = llm.generate(prompt, max_tokens=1, temperature=temperature)
+    return (test.prompt - result.cached_tokens) / (time.perf_counter() - started)
 
 
 def _generate(llm: "LLM", test: Test, temperature: float) -> float:
@@ -133,7 +130,7 @@ def _generate(llm: "LLM", test: Test, temperature: float) -> float:
     def sampling(max_tokens: int) -> "nybble.Sampling":
         return nybble.Sampling(max_tokens=max_tokens, temperature=temperature, ignore_eos=True)
 
-    *early, prompt = (_random_tokens(llm, test.prompt, seed) for seed in range(test.parallel))
+    *early, prompt = (_random_tokens(llm, test.prompt) for _ in range(test.parallel))
     others = [llm.submit(tokens, sampling(test.context - test.prompt)) for tokens in early]
     llm.submit(prompt, sampling(test.tokens + 1), mark).result()
     for request in others:
@@ -144,8 +141,8 @@ def _generate(llm: "LLM", test: Test, temperature: float) -> float:
     return (total - count) / (ended - started)
 
 
-def _random_tokens(llm: "LLM", length: int, seed: int) -> list[int]:
-    return random.Random(seed).choices(range(llm.vocabulary_size), k=length)
+def _random_tokens(llm: "LLM", length: int) -> list[int]:
+    return _RANDOM.choices(range(llm.vocabulary_size), k=length)
 
 
 def _numbers(flag: str, text: str, least: int) -> list[int]:

@@ -21,7 +21,7 @@ from nybble.backends.records import PAGE, Batch, KVCache
 @dataclass(frozen=True)
 class Tiling:
     single: bool  # for sequences of one token, which is taken straight from the projections
-    apart: bool  # whether those and the longer ones have a launch each
+    apart: bool  # whether the launch leaves out the other kind: the longer ones, or those of one token
     sequences: int  # a power of two; there are no more
     rows: int
     used_rows: int  # a power of two; no tile has more live rows
@@ -36,8 +36,10 @@ class Tiling:
     release: bool  # whether the next kernel may start early: see `await_inputs`
 
 
-def lanes_for(sequences: int) -> int:
-    """Kernels look at all sequences at once. Most batches share one width, and so one kernel."""
+def lanes_for(sequences: int, hurried: bool = False) -> int:
+    """Kernels look at all sequences at once. Each width is another kernel, but one within a warp needs no barriers."""
+    if hurried and sequences <= 32:
+        return 1 if sequences == 1 else 32
     return max(power_of_two(sequences), 128)
 
 
@@ -62,12 +64,12 @@ def tiling(
     # flight. Single tokens and packed rows do better with several programs on a processor, which cover each other.
     deep = not packed and (rows + 6 * keys) * row_bytes < target.shared_memory
     stages = 5 if deep and not single else 3 if deep or copied else 1
-    crowd = 4 if packed and rows == 16 else 3 if g.padded <= 64 or (single and not deep) else 256 // g.padded
+    crowd = 4 if packed and rows == 16 else 3 if single or g.padded <= 64 else 256 // g.padded
     wanted = max(crowd, 1) * target.processors // g.kv_heads
 
     # One program merges a tile's splits, so the more sums it has, the fewer splits pay.
     most_splits = min(max(65536 // (used_rows * g.padded), 32 if packed else 16), 128)
-    tiles = sequences if single else ceil_div(tokens * g.group, rows) + sequences - 1  # at most
+    tiles = sequences if single else ceil_div(tokens * g.group, rows) + max(sequences - 1, 0)  # at most
     least_keys = 128 if single else 256
     programs = min(tiles * min(most_splits, ceil_div(batch.pages.shape[1] * PAGE, least_keys)), tiles + wanted)
     is_full = not single and tokens * g.group >= wanted * rows
@@ -78,7 +80,8 @@ def tiling(
     warps, release = 8 if rows * g.padded > 8192 or sparse else 4, sparse and row_bytes <= 256
     is_small = g.padded <= 64 if copied else single and not sparse and rows == 16 and g.padded <= 128
     resident = 512 if is_small and operand.itemsize == 2 else 0
-    sizes = lanes_for(sequences), rows, used_rows, keys, most_splits, least_keys
+    apart |= single and tokens != sequences
+    sizes = lanes_for(sequences, single), rows, used_rows, keys, most_splits, least_keys
     chosen = Tiling(single, apart, *sizes, skip_masks, copied, warps, stages, resident, release)
     return chosen, programs * g.kv_heads, wanted
 
@@ -109,7 +112,11 @@ def find(
 ) -> Share:
     """Each tile gets a program, or its part of the `wanted` ones, rounded down, if that is more."""
     program, kv_head, s = tl.program_id(0) // G.kv_heads, tl.program_id(0) % G.kv_heads, tl.arange(0, T.sequences)
-    lengths, contexts = extents(inputs, s, sequences)
+    PLAIN: tl.constexpr = T.single and not T.apart  # then token s is sequence s, which saves waiting for a load
+    if PLAIN:
+        lengths, contexts = (s < sequences).to(tl.int32), tl.load(inputs.positions + s, s < sequences, 0) + 1
+    else:
+        lengths, contexts = extents(inputs, s, sequences)
     taken = lengths == 1 if T.single else lengths > (1 if T.apart else 0)
     tiles, parts = tl.where(taken, tl.cdiv(lengths * G.group, T.rows), 0), 1
     if T.most_splits > 1:
@@ -124,7 +131,8 @@ def find(
     sequence, later = found.to(tl.int32) >> 8, (found >> 32).to(tl.int32)
     splits = tl.maximum(found.to(tl.int32) & 255, 1) if T.most_splits > 1 else 1
 
-    first_token, end = tl.load(inputs.starts + sequence), tl.load(inputs.starts + sequence + 1)
+    first_token = sequence if PLAIN else tl.load(inputs.starts + sequence)
+    end = sequence + 1 if PLAIN else tl.load(inputs.starts + sequence + 1)
     first_row = 0 if T.single else later // splits * T.rows  # late tiles have most keys, so they go first
     count = tl.where(found == 0, 0, tl.minimum((end - first_token) * G.group - first_row, T.rows))
     return Share(kv_head, sequence, first_token, first_row, count, splits - 1 - later % splits, splits)
