@@ -63,4 +63,4 @@ def test_each_row_meets_each_of_its_splits_once(sequences, longest, apart, taken
 
 def test_programs_go_where_the_keys_are():
     found = shared_out([(1, 100)] * 20 + [(1, 8000)], 1)
-    assert (len(found[0, 0, 0]), len(found[20, 0, 0])) == (1, 16)
+    assert (len(found[0, 0, 0]), len(found[20, 0, 0])) == (1, 24)  # four fifths of the keys, and 30 programs
