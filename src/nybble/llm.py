@@ -49,7 +49,8 @@ class LLM:
 
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """Continues a prompt, or each of a list of prompts."""
-        is_batch = isinstance(prompt, list | tuple) and any(isinstance(item, Sequence) for item in prompt)
+        kinds = set(map(type, prompt)) if isinstance(prompt, list | tuple) else set()
+        is_batch = any(issubclass(kind, Sequence) for kind in kinds)
         sampling = _sampling(options)
         requests = [self._request(each, sampling) for each in (prompt if is_batch else [prompt])]
         self._run(requests)
