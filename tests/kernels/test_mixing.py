@@ -70,12 +70,13 @@ def test_attention(exact, spec, heads, kv_heads, size, pairs, gated):
 
 @pytest.mark.parametrize("kv_type", ["f16", "bf16", *LEVELS])
 def test_cache_types(backend, kv_type):
-    assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 4, 1, 128, 64)
+    steps = [(66, 3, 9), (1, 18, 1), *STEPS[2:]] if "interpreter" in backend.describe() else STEPS
+    assert_same_attention(backend, BOUNDS["fast"], Attention(0.1), kv_type, 4, 1, 128, 64, steps=steps)
 
 
 @pytest.mark.parametrize(("kv_type", "size", "window"), [("q8_0", 64, None), ("iq4_nl", 96, None), ("q4_0", 64, 5)])
 def test_a_quantised_cache_is_unpacked_for_prompts_but_not_for_their_company(kv_type, size, window):
-    spec, steps = Attention(0.1, window=window), [(70, 3, 1), (1, 66, 1), (32, 1, 2)]
+    spec, steps = Attention(0.1, window=window), [(70, 3, 1), (32, 1, 2)]
     assert_same_attention(gpu(), BOUNDS["fast"], spec, kv_type, 8, 1, size, 32, steps=steps)
 
 

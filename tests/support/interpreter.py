@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -26,3 +27,25 @@ def mend():
     interpreter.InterpretedFunction.__call__ = call_once_set_up
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+
+    if triton.knobs.runtime.interpret:
+        _remember_types()
+
+
+def _remember_types():
+    """A third of its time goes to describing the same few types and shapes, afresh for each operation."""
+    build_block, build_tensor, blocks, tensors = tl.block_type.__init__, tl.tensor.__init__, {}, {}
+
+    def block(self, element, shape):
+        if (key := (str(element), *map(int, shape))) not in blocks:
+            build_block(self, element, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if (key := str(type)) not in tensors:
+            build_tensor(self, None, type)
+            tensors[key] = vars(self).copy()
+        vars(self).update(tensors[key], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor
