@@ -75,9 +75,13 @@ def test_cache_types(backend, kv_type):
 
 
 @pytest.mark.parametrize(("kv_type", "size", "window"), [("q8_0", 64, None), ("iq4_nl", 96, None), ("q4_0", 64, 5)])
-def test_a_quantised_cache_is_unpacked_for_prompts_but_not_for_their_company(kv_type, size, window):
+def test_a_quantised_cache_unpacked_for_prompts_in_company(kv_type, size, window):
     spec, steps = Attention(0.1, window=window), [(70, 3, 1), (32, 1, 2)]
     assert_same_attention(gpu(), BOUNDS["fast"], spec, kv_type, 8, 1, size, 32, steps=steps)
+
+
+def test_a_quantised_cache_unpacked_for_a_prompt_and_one_token():
+    assert_same_attention(gpu(), BOUNDS["fast"], Attention(0.1), "q8_0", 8, 1, 64, 32, steps=[(3, 3), (1, 66)])
 
 
 @needs_card

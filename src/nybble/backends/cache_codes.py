@@ -3,7 +3,7 @@
 Each head's vector is rotated by `hadamard`, in blocks of `rotation_size`, which spreads an outlier over its block.
 Queries are rotated alike, so scores are unchanged, and the output is rotated back. Then each 32 values share a
 float16 scale. The one of largest magnitude is mapped to each of `reaches` times `levels[0]` in turn, and all take their
-nearest levels. The try whose least-squares scale leaves the least error is kept: about 10% less than ggml's rounding.
+nearest levels. The try whose least-squares scale leaves the least error is kept: 7 to 10% less than ggml's rounding.
 """
 
 import torch

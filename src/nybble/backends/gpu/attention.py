@@ -168,7 +168,7 @@ def run(
             num_warps=tiles.warps, num_stages=tiles.stages, resident=tiles.resident,
         )  # fmt: skip
 
-    if batch.longest == 1 and not deterministic:
+    if shares.is_single(batch, deterministic):
         attend(inputs, None, cache, batch)
         return
     queries, rows = q.new_empty(q.shape, dtype=operand), (power_of_two(g.heads), power_of_two(g.kv_heads))

@@ -36,6 +36,10 @@ class Tiling:
     release: bool  # whether the next kernel may start early: see `await_inputs`
 
 
+def is_single(batch: Batch, deterministic: bool) -> bool:
+    return batch.longest == 1 and not deterministic
+
+
 def lanes_for(sequences: int, hurried: bool = False) -> int:
     """Kernels look at all sequences at once. Each width is another kernel, but one within a warp needs no barriers."""
     if hurried and sequences <= 32:
@@ -47,7 +51,7 @@ def tiling(
     target: Target, g: Geometry, batch: Batch, cache: KVCache, operand: torch.dtype, deterministic: bool, apart: bool
 ) -> tuple[Tiling, int, int]:
     """The tiles, how many programs to launch, and how many for each KV head would fill the device."""
-    single, most_rows = batch.longest == 1 and not deterministic, power_of_two(batch.longest * g.group)
+    single, most_rows = is_single(batch, deterministic), power_of_two(batch.longest * g.group)
     tokens, sequences, row_bytes = len(batch.positions), len(batch.starts) - 1, g.padded * operand.itemsize
     # Queries and a tile each of keys and values fit in shared memory, and a thread has at most 128 sums.
     room = min(target.shared_memory // (4 * row_bytes), 16384 // g.padded, PAGE)
