@@ -28,13 +28,15 @@ def create_app(service: Service, access: Access) -> FastAPI:
     card = {"id": llm.name, "object": "model", "created": int(time.time()), "owned_by": "nybble"}
     card["max_model_len"] = llm.context
 
-    @app.post("/v1/chat/completions")
     async def chat(http: Request) -> Response:
         return await service.generate(http, ChatRequest, plan_chat, ChatAnswer)
 
-    @app.post("/v1/completions")
     async def complete(http: Request) -> Response:
         return await service.generate(http, CompletionRequest, plan_completion, CompletionAnswer)
+
+    # These read their own bodies, so they skip FastAPI's search for parameters.
+    app.add_route("/v1/chat/completions", chat, ["POST"])
+    app.add_route("/v1/completions", complete, ["POST"])
 
     @app.get("/v1/models", response_model=None)
     async def models() -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from nybble.errors import InputError
 from nybble.llm import LLM
@@ -27,6 +28,14 @@ class Limits:
     body_bytes: int = 4 << 20
     sequences: int = 256  # running or waiting; a request has `n` for each prompt
     shutdown_seconds: float = 5.0  # for open requests to finish in
+
+
+class _EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Without Starlette's task group, which would watch for a disconnection a second time."""
+        await self.stream_response(send)
 
 
 class Service:
@@ -55,8 +64,7 @@ class Service:
 
         answer = answer_kind(self.llm, generation)
         if request.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(answer.events(), headers=headers, media_type="text/event-stream")
+            return _EventStream(answer.events(), headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         return JsonResponse(await answer.whole())
 
     def end_all(self) -> None:
