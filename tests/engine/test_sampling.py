@@ -150,6 +150,14 @@ def test_a_copy_is_drafted_again_one_token_after_an_edit(edit):
     assert Drafter([*range(100), 200, *range(10, 30), *edit]).propose() == tuple(range(edit[-1] + 1, edit[-1] + 8))
 
 
+def test_a_long_prompt_is_mapped_over_a_few_steps_and_the_latest_occurrence_counts():
+    tokens = [*range(10_000), *range(20, 30), *range(10_000, 15_000)]
+    drafter = Drafter(tokens)
+    for start, draft in [(20, ()), (3000, ()), (26, (10_000,)), (0, (4,))]:
+        tokens += [-start - 1, *range(start, start + 4)]
+        assert drafter.propose() == draft
+
+
 def test_a_loop_is_drafted_past_the_end():
     assert Drafter([1, 2] * 8).propose() == (1, 2, 1, 2, 1, 2, 1)
 

@@ -7,6 +7,8 @@ _MOST_MATCH = 24  # that backing off may ask for
 _COPYING = 12  # a match this long is taken to be a copy, and its end to be an edit
 _REJOINED = 16  # the match that a copy is credited with when it goes on after an edit
 _EDIT = 6  # most tokens that an edit removes or adds
+_FOLLOWED = 64  # of a prompt's last tokens: enough for the longest match
+_MAPPED_AT_ONCE = 4096  # of the others, in about a millisecond, which a GPU's step hides
 
 
 class Drafter:
@@ -18,7 +20,8 @@ class Drafter:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._after: dict[tuple[int, ...], int] = {}  # each n-gram, and the position after its latest occurrence
-        self._seen = _GRAM - 1
+        self._seen = max(len(tokens) - _FOLLOWED, _GRAM - 1)
+        self._unmapped = range(self._seen, _GRAM - 1, -1)  # where the prompt's other n-grams end, newest first
         self._source = 0  # the position that predicts the next token
         self._match = 0  # how many tokens before the source equal the last ones
         self._needed = min(_LENGTHS)
@@ -26,6 +29,8 @@ class Drafter:
         self._left_at = 0
 
     def propose(self) -> tuple[int, ...]:
+        if self._unmapped:
+            self._map_more()
         for end in range(self._seen + 1, len(self._tokens) + 1):
             self._follow(end)
         if self._match < self._needed:
@@ -38,6 +43,12 @@ class Drafter:
         """Backs off after a draft that did not pay, and recovers after one that did."""
         paid = accepted >= min(drafted, 2)
         self._needed = max(self._needed - 2, min(_LENGTHS)) if paid else min(self._needed + 3, _MOST_MATCH)
+
+    def _map_more(self) -> None:
+        ends, self._unmapped = self._unmapped[:_MAPPED_AT_ONCE], self._unmapped[_MAPPED_AT_ONCE:]
+        columns = (reversed(self._tokens[ends[-1] - back : ends[0] - back + 1]) for back in range(_GRAM, 0, -1))
+        for gram, end in zip(zip(*columns, strict=True), ends, strict=True):
+            self._after.setdefault(gram, end)
 
     def _follow(self, end: int) -> None:
         """Takes in the token before `end`."""
