@@ -26,10 +26,10 @@ class Tiling:
     rows: int
     used_rows: int  # a power of two; no tile has more live rows
     keys: int  # in each turn of the loop
-    most_splits: int  # programs that may share the keys of a tile: a power of two
-    least_keys: int  # for each of them: fewer would not repay the merge
     skip_masks: bool  # where every row sees every key
     copied: bool  # whether the copy engine brings those keys
+    most_splits: int  # programs that may share the keys of a tile: a power of two
+    least_keys: int  # for each of them: fewer would not repay the merge
     warps: int
     stages: int
     resident: int  # see `Target.launch`
@@ -51,43 +51,65 @@ def tiling(
     target: Target, g: Geometry, batch: Batch, cache: KVCache, operand: torch.dtype, deterministic: bool, apart: bool
 ) -> tuple[Tiling, int, int]:
     """The tiles, how many programs to launch, and how many for each KV head would fill the device."""
-    single, most_rows = is_single(batch, deterministic), power_of_two(batch.longest * g.group)
-    tokens, sequences, row_bytes = len(batch.positions), len(batch.starts) - 1, g.padded * operand.itemsize
-    # Queries and a tile each of keys and values fit in shared memory, and a thread has at most 128 sums.
-    room = min(target.shared_memory // (4 * row_bytes), 16384 // g.padded, PAGE)
-    keys = max(power_of_two(room + 1) // 2, 16) if operand.itemsize == 2 else 16  # float32 dots are unrolled in full
-    rows = max(most_rows if single else keys if deterministic else min(most_rows, keys), 16)
-    skip_masks, packed = rows >= 64 and not deterministic, cache.type not in FLOAT_TYPES
-    plain = cache.tensors[0].dtype == operand and g.size == g.padded
-    copied = skip_masks and plain and not single and target.copies_tiles
-    if copied and g.padded == 256 and tokens * g.heads >= 128 * target.processors:
-        rows = 128  # a processor has room for one program, so each of its two groups of warps needs 64 rows
-    used_rows = min(rows, most_rows)
+    single, packed = is_single(batch, deterministic), cache.type not in FLOAT_TYPES
+    sequences, row_bytes = len(batch.starts) - 1, g.padded * operand.itemsize
+    tile = _tile(target, g, batch, cache, operand, deterministic)
 
     # Floats stream through shared memory, where the page table takes half of the stages, so five keep two tiles in
     # flight. Single tokens and packed rows do better with several programs on a processor, which cover each other.
-    deep = not packed and (rows + 6 * keys) * row_bytes < target.shared_memory
-    stages = 5 if deep and not single else 3 if deep or copied else 1
-    crowd = 4 if packed and rows == 16 else 3 if single or g.padded <= 64 else 256 // g.padded
+    deep = not packed and (tile.rows + 6 * tile.keys) * row_bytes < target.shared_memory
+    stages = 5 if deep and not single else 3 if deep or tile.copied else 1
+    crowd = 4 if packed and tile.rows == 16 else 3 if single or g.padded <= 64 else 256 // g.padded
     wanted = max(crowd, 1) * target.processors // g.kv_heads
+    most_splits, least_keys, programs = _splitting(g, batch, tile, wanted, packed, deterministic)
 
+    sparse = single and not packed and programs <= target.processors
+    warps, release = 8 if tile.rows * g.padded > 8192 or sparse else 4, sparse and row_bytes <= 256
+    is_small = g.padded <= 64 if tile.copied else single and not sparse and tile.rows == 16 and g.padded <= 128
+    resident = 512 if is_small and operand.itemsize == 2 else 0
+    apart |= single and len(batch.positions) != sequences
+    lanes = lanes_for(sequences, single)
+    chosen = Tiling(single, apart, lanes, *tile, most_splits, least_keys, warps, stages, resident, release)
+    return chosen, programs, wanted
+
+
+class _Tile(NamedTuple):
+    rows: int
+    used_rows: int
+    keys: int
+    skip_masks: bool
+    copied: bool
+
+
+def _tile(
+    target: Target, g: Geometry, batch: Batch, cache: KVCache, operand: torch.dtype, deterministic: bool
+) -> _Tile:
+    """Queries and a tile each of keys and values fit in shared memory, and a thread has at most 128 sums."""
+    single, most_rows = is_single(batch, deterministic), power_of_two(batch.longest * g.group)
+    room = min(target.shared_memory // (4 * g.padded * operand.itemsize), 16384 // g.padded, PAGE)
+    keys = max(power_of_two(room + 1) // 2, 16) if operand.itemsize == 2 else 16  # float32 dots are unrolled in full
+    rows = max(most_rows if single else keys if deterministic else min(most_rows, keys), 16)
+    skip_masks, plain = rows >= 64 and not deterministic, cache.tensors[0].dtype == operand and g.size == g.padded
+    copied = skip_masks and plain and not single and target.copies_tiles
+    if copied and g.padded == 256 and len(batch.positions) * g.heads >= 128 * target.processors:
+        rows = 128  # a processor has room for one program, so each of its two groups of warps needs 64 rows
+    return _Tile(rows, min(rows, most_rows), keys, skip_masks, copied)
+
+
+def _splitting(
+    g: Geometry, batch: Batch, tile: _Tile, wanted: int, packed: bool, deterministic: bool
+) -> tuple[int, int, int]:
+    """The most splits of a tile, the least keys in one, and enough programs for any lengths of context."""
+    single, rows, sequences = is_single(batch, deterministic), len(batch.positions) * g.group, len(batch.starts) - 1
+    tiles = sequences if single else ceil_div(rows, tile.rows) + max(sequences - 1, 0)  # at most
     # One program merges a tile's splits, so the more sums it has, the fewer splits pay.
-    most_splits = min(max(65536 // (used_rows * g.padded), 32 if packed else 16), 128)
-    tiles = sequences if single else ceil_div(tokens * g.group, rows) + max(sequences - 1, 0)  # at most
+    most_splits = min(max(65536 // (tile.used_rows * g.padded), 32 if packed else 16), 128)
     least_keys = 128 if single else 256
     programs = min(tiles * min(most_splits, ceil_div(batch.pages.shape[1] * PAGE, least_keys)), tiles + wanted)
-    is_full = not single and tokens * g.group >= wanted * rows
+    is_full = not single and rows >= wanted * tile.rows
     if deterministic or is_full or programs * g.kv_heads > MOST_SPLIT_PROGRAMS:
         most_splits, programs = 1, tiles
-
-    sparse = single and not packed and programs * g.kv_heads <= target.processors
-    warps, release = 8 if rows * g.padded > 8192 or sparse else 4, sparse and row_bytes <= 256
-    is_small = g.padded <= 64 if copied else single and not sparse and rows == 16 and g.padded <= 128
-    resident = 512 if is_small and operand.itemsize == 2 else 0
-    apart |= single and tokens != sequences
-    sizes = lanes_for(sequences, single), rows, used_rows, keys, most_splits, least_keys
-    chosen = Tiling(single, apart, *sizes, skip_masks, copied, warps, stages, resident, release)
-    return chosen, programs * g.kv_heads, wanted
+    return most_splits, least_keys, programs * g.kv_heads
 
 
 class Share(NamedTuple):
@@ -111,6 +133,14 @@ def extents(inputs: Inputs, s: tl.tensor, sequences: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def whose_turn(counts: tl.tensor, turn: tl.tensor, tags: tl.tensor, base: tl.tensor = 0) -> tl.tuple:
+    """Sequences take `counts` turns each. One's tag, and its `base` plus its turns to come; zeros after the last."""
+    after = tl.cumsum(counts) - 1 - turn
+    both = tl.sum(tl.where((after >= 0) & (after < counts), (base + after).to(tl.int64) << 32 | tags, 0))
+    return both.to(tl.int32), (both >> 32).to(tl.int32)
+
+
+@triton.jit
 def find(
     inputs: Inputs, sequences: tl.tensor, wanted: tl.tensor, window: tl.tensor, G: tl.constexpr, T: tl.constexpr
 ) -> Share:
@@ -129,11 +159,8 @@ def find(
         due = (keys.to(tl.float32) * wanted + 1) / tl.maximum(tl.sum(keys.to(tl.float32) * tiles), 1.0)
         parts = tl.maximum(tl.minimum(due.to(tl.int32), tl.minimum(tl.cdiv(keys, T.least_keys), T.most_splits)), 1)
 
-    # One sum brings three numbers: the sequence, how many of its programs come after this one, and its parts.
-    after = tl.cumsum(tiles * parts) - 1 - program
-    found = tl.sum(tl.where((after >= 0) & (after < tiles * parts), after.to(tl.int64) << 32 | s << 8 | parts, 0))
-    sequence, later = found.to(tl.int32) >> 8, (found >> 32).to(tl.int32)
-    splits = tl.maximum(found.to(tl.int32) & 255, 1) if T.most_splits > 1 else 1
+    found, later = whose_turn(tiles * parts, program, s << 8 | parts)
+    sequence, splits = found >> 8, tl.maximum(found & 255, 1) if T.most_splits > 1 else 1
 
     first_token = sequence if PLAIN else tl.load(inputs.starts + sequence)
     end = sequence + 1 if PLAIN else tl.load(inputs.starts + sequence + 1)

@@ -7,7 +7,7 @@ import triton.language as tl
 from nybble.backends.cache_codes import FLOAT_TYPES
 from nybble.backends.gpu import cache as paged
 from nybble.backends.gpu.heads import PAGE, Geometry, Inputs, cache_row
-from nybble.backends.gpu.shares import extents, lanes_for
+from nybble.backends.gpu.shares import extents, lanes_for, whose_turn
 from nybble.backends.gpu.target import Target, ceil_div
 from nybble.backends.gpu.vendor import await_inputs
 from nybble.backends.records import Batch, KVCache
@@ -29,14 +29,12 @@ def _unpack(
     """The grid is (KV heads, takers). The sequences' pages are lined up, and dealt to the takers in turn."""
     s, row, column = tl.arange(0, SEQUENCES), tl.arange(0, PAGE)[:, None], tl.arange(0, G.padded)[None, :]
     lengths, contexts = extents(inputs, s, sequences)
-    ends = tl.where(lengths >= least, tl.cdiv(contexts, PAGE), 0)
-    counts = ends if window is None else tl.maximum(ends - tl.maximum(contexts - lengths - window + 1, 0) // PAGE, 0)
-    dealt = tl.cumsum(counts)
+    oldest = 0 if window is None else tl.maximum(contexts - lengths - window + 1, 0) // PAGE
+    counts = tl.where(lengths >= least, tl.cdiv(contexts, PAGE) - oldest, 0)
     await_inputs(PTX)
     for turn in tl.range(tl.program_id(1), tl.sum(counts), tl.num_programs(1), num_stages=1):
-        owns = (dealt - counts <= turn) & (turn < dealt)
-        found = tl.sum(tl.where(owns, s.to(tl.int64) << 32 | ends - dealt + turn, 0))  # the sequence, and its page
-        first = cache_row(inputs, (found >> 32).to(tl.int32), found.to(tl.int32) * PAGE, tl.program_id(0), G)
+        sequence, page = whose_turn(counts, turn, s, oldest)
+        first = cache_row(inputs, sequence, page * PAGE, tl.program_id(0), G)
         loaded = [paged.load_rows(half, first, None, PAGE, G.size, G.padded) for half in packed]
         for half in tl.static_range(2):
             tile = paged.as_tile(packed[half], loaded[half], tl.float16, PTX)
