@@ -8,7 +8,7 @@ from nybble.formats import Format
 
 TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 63, 64, 200, 4096)
 REGIME_TOKENS = (1, 16, 64, 4096)  # one in each regime of `linear`
-COLUMNS = (96, 576, 896, 2880, 14336)
+COLUMNS = (576, 896, 2880, 96, 14336)  # 200 tokens meet the fourth, which keeps the interpreter quick
 WHOLE_BLOCK_COLUMNS = (256, 768, 2560, 14336)  # for formats whose blocks divide none of the others
 TIMED_SHAPE = (28672, 4096)
 

@@ -60,7 +60,7 @@ def to_transformers(
         reason = str(error.__cause__ or error).partition("\n")[0]
         raise UnsupportedError(f"transformers cannot build {file.path.name}: {reason:.100}") from error
     with torch.device("meta"):
-        built = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attn_implementation)  # type: ignore[no-untyped-call]
+        built = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attn_implementation)
 
     wanted = {tensor.name: tensor.nbytes for tensor in models.used_tensors(file.metadata, file.tensors)}
     with progress(f"Loading {file.path.name}", sum(wanted.values())) as advance:
