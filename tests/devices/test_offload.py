@@ -36,7 +36,8 @@ def test_every_architecture_gives_the_logits_of_one_device(adapted, device):
     with nybble.load(adapted[0], device, lora=adapted[1], gpu_layers=layers, cpu_moe=True, **EXACT) as llm:
         assert f"1 of {layers + 1} layers" in llm.placement
         assert_match(llm.logits(TOKENS), expected)
-        assert llm.generate(TOKENS, max_tokens=5, temperature=0, ignore_eos=True).tokens == reply  # replayed steps
+        # Steps are replayed, and the prompt's page is copied on both devices.
+        assert llm.generate(TOKENS, max_tokens=5, temperature=0, ignore_eos=True).tokens == reply
 
 
 @pytest.mark.parametrize(

@@ -70,17 +70,35 @@ def test_prefixes_are_reused(tiny, architecture, queued):
         return result.cached_tokens
 
     first = system + random_tokens(70, 1)
-    assert [cached(first), cached(first), cached([*first, 1, 2, 3])] == [0, 192, 192]
+    again = [cached(first), cached(first), cached([*first, 1, 2, 3])]
+    assert again == ([0, 192, 192] if architecture == "qwen35" else [0, 209, 210])
     # A recurrent state is saved where a prompt has been seen to branch.
     branches = [cached(system + random_tokens(70, seed)) for seed in (2, 3)]
     assert branches == [0 if architecture == "qwen35" else 128, 128]
-    assert cached(first[:128]) in (0, 64)  # shortened: its last token is always computed
+    assert cached(first[:128]) in (0, 64, 127)  # shortened: its last token is always computed
     assert cached([251, *first[1:]]) == 0  # edited
 
 
-def test_a_shared_prompt_is_computed_once(tiny, queued):
-    results = load(tiny(), queued).generate([random_tokens(130)] * 3, max_tokens=2, **GREEDY)
-    assert [result.cached_tokens for result in results] == [0, 128, 128]
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_a_conversation_resumes_inside_a_page(tiny, architecture, queued):
+    llm = load(tiny(architecture), queued)
+
+    def turn(prompt):
+        result = llm.generate(prompt, max_tokens=9, **GREEDY)
+        assert_greedy(tiny(architecture), result)
+        return result.cached_tokens, prompt + result.tokens
+
+    _, history = turn(random_tokens(30))
+    cached, history = turn(history + random_tokens(50, 1))
+    assert cached == 38  # a reply's last token is never computed
+    assert turn(history + random_tokens(5, 2))[0] == 97
+    assert turn([*history[:20], 251, *history[21:]])[0] == 20  # an edit, in a page that has since been filled
+
+
+@pytest.mark.parametrize(("length", "reused"), [(10, 0), (40, 39), (130, 128), (160, 159)])
+def test_a_shared_prompt_is_computed_once(tiny, queued, length, reused):
+    results = load(tiny(), queued).generate([random_tokens(length)] * 3, max_tokens=2, **GREEDY)
+    assert [result.cached_tokens for result in results] == [0, reused, reused]
     assert results[0].tokens == results[1].tokens == results[2].tokens
 
 

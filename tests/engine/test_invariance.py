@@ -10,7 +10,7 @@ from tests.support.engine import load, random_tokens
 from tests.support.models import tiny_model
 
 DEVICES = [str(device) for device in backends.available()]
-PROMPT = random_tokens(140)
+PROMPT = random_tokens(150)
 SAMPLED = {"max_tokens": 20, "seed": 1, "ignore_eos": True}
 
 
@@ -30,7 +30,7 @@ def test_alone_in_a_batch_in_chunks_reused_and_drafted(tmp_path, device, archite
     llm = tuned()
     alone = reply(llm)
     assert reply(llm) == alone
-    assert llm.stats().cached_tokens == 128
+    assert llm.stats().cached_tokens == (128 if architecture == "qwen35" else 149)
 
     crowded = tuned(context=192, cache_tokens=640)
     assert reply(crowded, [random_tokens(50 + seed, seed + 1) for seed in range(7)]) == alone

@@ -20,8 +20,11 @@ class Device:
 
     def run(self, chunks):
         while self.cache.copies:
-            source, target = self.cache.copies.pop(0)
-            self.states[target] = self.states[source]
+            pool, source, target = self.cache.copies.pop(0)
+            if pool == len(self.windows):
+                self.states[target] = self.states.get(source)
+            else:
+                self.entries |= {(pool, target, row): self.entries.get((pool, source, row)) for row in range(PAGE)}
         for job, start, end, _, draft in chunks:
             hashes = [0]
             for token in [*job.tokens, *draft][:end]:
@@ -55,7 +58,7 @@ def test_any_traffic_reads_the_right_entries_and_returns_every_page(windows, slo
     while arrivals or scheduler.running or scheduler.waiting:
         if arrivals and rng.random() < 0.3:
             arrivals -= 1
-            prompt = rng.choice(histories)[: rng.choice([1, 60, 64, 127, 190, 250])] + [1] * rng.randrange(3)
+            prompt = rng.choice(histories)[: rng.choice([1, 20, 60, 64, 90, 127, 190, 250])] + [1] * rng.randrange(3)
             scheduler.waiting.append(Job(prompt, len(prompt) + rng.randrange(12), len(prompt) - 1))
         if scheduler.running and rng.random() < 0.03:
             scheduler.remove(rng.choice(scheduler.running))

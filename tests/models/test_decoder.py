@@ -209,7 +209,7 @@ def test_slots_are_sized_and_copied(tmp_path):
         part.nbytes for layer in state.recurrent for part in layer
     )
     run(model, TOKENS, state=state)
-    state.copy_slot(0, 2)
+    state.copy(-1, 0, 2)
     assert all(torch.equal(part[0], part[2]) and part[2].any() for layer in state.recurrent for part in layer)
 
 

@@ -110,7 +110,7 @@ def bench(
 
 
 def _read_prompt(llm: "LLM", test: Test, temperature: float) -> float:
-    """From the call to the first token. An earlier call leaves the depth in the cache, in whole pages."""
+    """From the call to the first token. An earlier call leaves the depth in the cache."""
     prompt = _random_tokens(llm, test.prompt)
     if test.depth:
         llm.generate(prompt[: test.depth] + _random_tokens(llm, 1), max_tokens=1)

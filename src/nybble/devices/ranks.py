@@ -40,7 +40,7 @@ class _Order(IntEnum):
     """The first of five numbers that the leader announces."""
 
     STEP = 0  # tokens, sequences, columns of the page tables, and the longest sequence; the batches come next
-    COPY_SLOT = 1  # source and target
+    COPY = 1  # pool, source and target
 
 
 def _message(order: _Order, *numbers: int) -> Tensor:
@@ -158,7 +158,7 @@ class Leader(Model):
             self.group.exchange((pages, slots, kv_type))
             state = super().allocate(pages, slots, kv_type)
             self.group.exchange()
-        return _SharedState(state.caches, state.recurrent, self.group)
+        return _SharedState(state.caches, state.recurrent, state.pools, group=self.group)
 
     def hidden(self, tokens: Tensor, batches: Sequence[Batch], state: State) -> Tensor:
         order = _message(_Order.STEP, len(tokens), *batches[0].pages.shape, batches[0].longest)
@@ -167,13 +167,13 @@ class Leader(Model):
             return super().hidden(tokens, batches, state)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _SharedState(State):
     group: Group
 
-    def copy_slot(self, source: int, target: int) -> None:
-        self.group.announce(_message(_Order.COPY_SLOT, source, target))
-        super().copy_slot(source, target)
+    def copy(self, pool: int, source: int, target: int) -> None:
+        self.group.announce(_message(_Order.COPY, pool, source, target))
+        super().copy(pool, source, target)
 
 
 def _announce(group: Group, order: Tensor, *places: Tensor) -> Tensor:
@@ -201,8 +201,8 @@ def follow(file: gguf.File | str, setup: Setup, seat: Seat) -> NoReturn:
         kept_step = lru_cache(_KEPT_STEPS)(new_step)
         while True:
             order, *numbers = group.receive(_message(_Order.STEP)).tolist()
-            if order == _Order.COPY_SLOT:
-                state.copy_slot(*numbers[:2])
+            if order == _Order.COPY:
+                state.copy(*numbers[:3])
             else:
                 (kept_step if numbers[0] <= recorded else new_step)(*numbers).run(group)
     if group.uses_nccl:  # Python's own exit may free NCCL before the graphs that use it, and then waits for ever

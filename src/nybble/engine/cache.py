@@ -1,19 +1,15 @@
-"""Which job holds which pages and state slots, and which prefixes can be reused."""
+"""Which job holds which pages and state slots."""
 
 from collections.abc import Sequence
 
 from nybble.backends.records import PAGE
 from nybble.engine.job import Job
 from nybble.engine.pool import SPARE, Pool
+from nybble.engine.prefixes import Prefixes, first_page
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
-
-
-def _first_page(position: int, window: int | None) -> int:
-    """The earliest page that a token at this position reads."""
-    return 0 if window is None else max(0, position - window + 1) // PAGE
 
 
 class Cache:
@@ -25,22 +21,27 @@ class Cache:
     def __init__(self, windows: Sequence[int | None], pages: Sequence[int], slots: int, reuse: bool) -> None:
         self.pools = [Pool(count) for count in pages]
         self.slots = Pool(slots)
-        self.copies: list[tuple[int, int]] = []  # (source, target) slots, to copy before the next step
+        # (pool, source, target), to copy before the next step. The slots are the last pool.
+        self.copies: list[tuple[int, int, int]] = []
         self._kinds = list(zip(self.pools, windows, strict=True))
         self._is_recurrent = slots > 0
+        self._prefixes = Prefixes(self._kinds, self.slots)
         self._reuse = reuse
 
     def admit(self, job: Job, count: int) -> bool:
         """Gives a job its longest cached prefix, and room for `count` more positions. False if that does not fit."""
-        paged, pages = self._longest_prefix(job)
-        job.computed, job.published = pages * PAGE, pages
+        paged, pages = self._prefixes.whole_pages(job)
+        copied, sources = self._prefixes.start_of(job, pages)
+        job.computed, job.published = pages * PAGE + copied, pages
         for pool, window in self._kinds:
-            first = _first_page(job.computed, window)
+            first = first_page(job.computed, window)
             job.tables.append([SPARE] * first + [pool.share(job.key(page)) for page in range(first, pages)])
         end = min(job.computed + count, len(job.tokens))
         if not (self.reserve(job, end) and self._take_slot(job)):
             self.release(job)
             return False
+        # A source that has just been evicted is still intact, since only a step writes to it.
+        self.copies += [(kind, source, job.tables[kind][pages]) for kind, source in enumerate(sources)]
         if self._is_recurrent and self._reuse:
             # Later prompts are likely to branch where this one left an earlier one, or near its end.
             branches = {paged * PAGE, (job.prompt_length - 1) // PAGE * PAGE}
@@ -48,15 +49,13 @@ class Cache:
         return True
 
     def follows(self, job: Job, other: Job) -> bool:
-        """Whether `other` is about to compute a page that `job` could then reuse."""
-        page = other.computed // PAGE
-        in_both = self._reuse and page < min(job.wanted, other.prompt_length - 1) // PAGE
-        return in_both and job.key(page) == other.key(page)
+        """Whether a job had better wait for what another is about to compute."""
+        return self._reuse and self._prefixes.follows(job, other)
 
     def reserve(self, job: Job, end: int) -> bool:
         """Makes room for the positions before `end`, and gives back the pages that have left their window."""
         for (pool, window), table in zip(self._kinds, job.tables, strict=True):
-            page = _first_page(job.computed, window) - 1
+            page = first_page(job.computed, window) - 1
             while page >= 0 and table[page] != SPARE:
                 pool.release(table[page])
                 table[page] = SPARE
@@ -69,13 +68,10 @@ class Cache:
                 table += [pool.take() for _ in range(missing)]
         return True
 
-    def publish(self, job: Job) -> None:
-        """Offers the pages that a job has filled, and its recurrent state if that is at a checkpoint."""
-        while self._reuse and job.published < min(job.computed, len(job.tokens)) // PAGE:
-            for pool, table in zip(self.pools, job.tables, strict=True):
-                if table[job.published] != SPARE:
-                    pool.publish(table[job.published], job.key(job.published))
-            job.published += 1
+    def publish(self, job: Job, leaving: bool = False) -> None:
+        """Offers what a job has computed, and its recurrent state if that is at a checkpoint."""
+        if self._reuse:
+            self._prefixes.publish(job, unfinished=leaving or job.computed <= job.prompt_length)
         if job.checkpoints and job.checkpoints[0] == job.computed:
             key = job.key(job.checkpoints.pop(0) // PAGE - 1)
             if key not in self.slots and self.slots.available:
@@ -111,24 +107,6 @@ class Cache:
                 pool.release(item)
         job.tables, job.checkpoints, job.slot, job.undo_slot, job.computed = [], [], SPARE, SPARE, 0
 
-    def _longest_prefix(self, job: Job) -> tuple[int, int]:
-        """In pages: the longest prefix that attention could resume from, and the longest that all layers could."""
-        paged = resumable = 0
-        after_gap = [0] * len(self._kinds)  # for each kind, where its current run of cached pages starts
-        for page in range(job.wanted // PAGE if self._reuse else 0):
-            key, usable = job.key(page), True
-            for kind, (pool, window) in enumerate(self._kinds):
-                if key not in pool:
-                    if window is None:
-                        return paged, resumable
-                    after_gap[kind] = page + 1
-                usable &= after_gap[kind] <= _first_page((page + 1) * PAGE, window)
-            if usable:
-                paged = page + 1
-                if not self._is_recurrent or key in self.slots:
-                    resumable = paged
-        return paged, resumable
-
     def _take_slot(self, job: Job) -> bool:
         if not self._is_recurrent:
             return True
@@ -144,6 +122,5 @@ class Cache:
 
     def _copy_of(self, source: int) -> int:
         target = self.slots.take()
-        if target != source:
-            self.copies.append((source, target))
+        self.copies.append((len(self.pools), source, target))
         return target

@@ -32,13 +32,15 @@ class Job:
         """Positions that could be run now."""
         return min(len(self.tokens) + self.unread, self.limit) - self.computed
 
-    def key(self, page: int) -> bytes:
-        """Names the tokens up to the end of a full page."""
-        while len(self._keys) <= page:
-            start = len(self._keys) * PAGE
-            before = self._keys[-1] if self._keys else b""
-            self._keys.append(blake2b(before + array("i", self.tokens[start : start + PAGE]).tobytes()).digest())
-        return self._keys[page]
+    def key(self, page: int, length: int = PAGE) -> bytes:
+        """Names the tokens up to `length` into a page."""
+        while len(self._keys) < page + (length == PAGE):
+            self._keys.append(self._hash(len(self._keys), PAGE))
+        return self._keys[page] if length == PAGE else self._hash(page, length)
+
+    def _hash(self, page: int, length: int) -> bytes:
+        before = self._keys[page - 1] if page else b""
+        return blake2b(before + array("i", self.tokens[page * PAGE : page * PAGE + length]).tobytes()).digest()
 
 
 class Chunk(NamedTuple):

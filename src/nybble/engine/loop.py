@@ -183,7 +183,7 @@ class Engine:
 
     def _launch(self, chunks: list[Chunk]) -> _Flight | None:
         while self._cache.copies:
-            self._runner.state.copy_slot(*self._cache.copies.pop(0))
+            self._runner.state.copy(*self._cache.copies.pop(0))
         tasks = cast(list[Task], [chunk.job for chunk in chunks])
         pickers = [
             task if self._queued and isinstance(task, Request) and not task.needs_logits else None for task in tasks

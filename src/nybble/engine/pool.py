@@ -23,6 +23,9 @@ class Pool:
     def __contains__(self, key: bytes) -> bool:
         return key in self._items
 
+    def __getitem__(self, key: bytes) -> int:
+        return self._items[key]
+
     def take(self) -> int:
         item = self._empty.pop() if self._empty else self._idle.popitem(last=False)[0]
         self.forget(item)
@@ -47,9 +50,15 @@ class Pool:
         assert self.available + len(self._holders) == self.size
 
     def publish(self, item: int, key: bytes) -> None:
-        """Offers a held item, whose contents will not change again, to whoever asks for `key`."""
+        """Offers a held item to whoever asks for `key`. What that names in it must not change again."""
         if key not in self._items:
             self._items[key], self._keys[item] = item, key
+
+    def withdraw(self, key: bytes) -> None:
+        """Ends the offer under a key, if there is one."""
+        if key in self._items:
+            self.forget(item := self.share(key))
+            self.release(item)
 
     def forget(self, item: int) -> None:
         """Withdraws the offer of a held item."""

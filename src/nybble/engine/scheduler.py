@@ -67,6 +67,8 @@ class Scheduler:
 
     def remove(self, job: Job, spoilt: bool = False) -> None:
         (self.running if job in self.running else self.waiting).remove(job)
+        if not spoilt:
+            self.cache.publish(job, leaving=True)
         self.cache.release(job, spoilt)
 
     def _make_room(self, chunk: Chunk) -> bool:

@@ -19,11 +19,16 @@ class State:
 
     caches: tuple[KVCache, ...]
     recurrent: tuple[RecurrentState, ...]
+    # The same memory as bytes, [items, ...]: for each kind of attention, and then for the slots.
+    pools: tuple[list[Tensor], ...] = ()
 
-    def copy_slot(self, source: int, target: int) -> None:
-        for layer in self.recurrent:
-            for slots in layer:
-                slots[target] = slots[source]
+    def copy(self, pool: int, source: int, target: int) -> None:
+        """One page or slot, in all layers. A GPU does that in one launch."""
+        import torch
+
+        if source != target:
+            tensors = self.pools[pool]
+            torch._foreach_copy_([tensor[target] for tensor in tensors], [tensor[source] for tensor in tensors])
 
 
 @dataclass(frozen=True)

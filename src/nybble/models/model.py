@@ -105,14 +105,19 @@ class Model:
         """That many pages of each of `windows`. No memory is touched."""
         import torch
 
-        pools, caches, recurrent = dict(zip(self.windows, pages, strict=True)), [], []
+        caches, recurrent = [], []
+        pools: list[list[Tensor]] = [[] for _ in range(len(self.windows) + 1)]
         for index, (window, heads, size) in enumerate(self.caches):
-            caches.append(self._keeper_of_cache(index).allocate_cache(pools[window], heads, size, kv_type))
+            kind = self.windows.index(window)
+            caches.append(self._keeper_of_cache(index).allocate_cache(pages[kind], heads, size, kv_type))
+            pools[kind] += caches[-1].tensors
         for index, layer in enumerate(self.slots):
             device = self._keeper_of_slots(index).device
             parts = (torch.empty(slots, *shape, dtype=torch.float32, device=device) for shape in layer)
             recurrent.append(RecurrentState(*parts))
-        return State(tuple(caches), tuple(recurrent))
+            pools[-1] += recurrent[-1]
+        as_bytes = tuple([tensor.view(torch.uint8) for tensor in pool] for pool in pools)
+        return State(tuple(caches), tuple(recurrent), as_bytes)
 
     # A model on several devices overrides these.
 
