@@ -16,15 +16,15 @@ SAMPLED = {"max_tokens": 20, "seed": 1, "ignore_eos": True}
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("architecture", "kv_type"), [("llama", "f16"), ("gpt-oss", "q8_0"), ("qwen35", "f16")])
-@pytest.mark.parametrize("logprobs", [None, 3])  # on a GPU, picked on the device and on the host
-def test_alone_in_a_batch_in_chunks_reused_and_drafted(tmp_path, device, architecture, kv_type, logprobs, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"logprobs": 3, "repeat_penalty": 1.2}], ids=["plain", "revised"])
+def test_alone_in_a_batch_in_chunks_reused_and_drafted(tmp_path, device, architecture, kv_type, options, monkeypatch):
     path = tiny_model(tmp_path / "model.gguf", architecture, type="Q8_0")
 
-    def tuned(**options):
-        return nybble.load(path, device, kv_type=kv_type, deterministic=True, **{"speculate": False} | options)
+    def tuned(**settings):
+        return nybble.load(path, device, kv_type=kv_type, deterministic=True, **{"speculate": False} | settings)
 
     def reply(llm, company=()):
-        result = llm.generate([*company, PROMPT], logprobs=logprobs, **SAMPLED)[-1]
+        result = llm.generate([*company, PROMPT], **options, **SAMPLED)[-1]
         return result.tokens, result.logprobs, result.top_logprobs
 
     llm = tuned()

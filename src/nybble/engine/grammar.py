@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from numpy.typing import NDArray
 
 from nybble.engine.options import Sampling
-from nybble.engine.sampler import Logits
 from nybble.errors import InputError
 from nybble.text import Tokenizer
 
@@ -38,10 +38,11 @@ class Constraint:
         self._matcher = matcher
         self._check()
 
-    def mask(self, logits: Logits) -> None:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+    def allowed(self) -> NDArray[np.int32]:
+        """A bit for each token."""
+        bits = self._matcher.compute_bitmask()
         self._check()
-        np.putmask(logits, allowed == 0, -np.inf)
+        return np.frombuffer(bits, np.int32)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

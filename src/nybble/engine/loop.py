@@ -8,20 +8,19 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
-from torch import Tensor
 
 from nybble.backends.records import CacheType, Draw
 from nybble.engine.cache import Cache
+from nybble.engine.flight import Flight
 from nybble.engine.job import Chunk
 from nybble.engine.request import FinishReason, Reading, Request, Task
 from nybble.engine.runner import Runner
-from nybble.engine.sampler import GREEDY, check_peak
+from nybble.engine.sampler import GREEDY
 from nybble.engine.scheduler import Scheduler
 from nybble.engine.sizing import Pace, Sizes
-from nybble.engine.step import Picks
 from nybble.errors import Error, ResourceError
 from nybble.models import Model
 from nybble.progress import progress
@@ -40,14 +39,6 @@ class Stats:
     generated_tokens: int
     drafted_tokens: int
     accepted_tokens: int  # of the drafted tokens
-
-
-class _Flight(NamedTuple):
-    """A step that has been launched, and ways to wait for its results."""
-
-    chunks: list[Chunk]
-    picks: Callable[[], Picks] | None
-    logits: dict[Task, Callable[[], Tensor]]  # of the tasks that need them on the host
 
 
 class Engine:
@@ -71,7 +62,7 @@ class Engine:
         self._runner = Runner(model, kv_type, sizes, pace, banned)
         self._cache = Cache(model.windows, sizes.pages, sizes.slots, reuse_prefixes)
         self._scheduler = Scheduler(self._cache, pace.chunk, sizes.sequences)
-        self._flight: _Flight | None = None
+        self._flight: Flight | None = None
         self._prompt_tokens = self._cached_tokens = self._generated = self._drafted = self._accepted = 0
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closing = threading.RLock()  # a garbage collection may close the engine in the middle of a `submit`
@@ -171,8 +162,10 @@ class Engine:
         launched = self._launch(chunks) if chunks else None
         self._land()
         self._flight = launched
-        if launched and (launched.logits or chunks[0].draft or not self._queued):
-            self._land()
+        if launched:
+            launched.ask_for_picks()
+            if launched.holds_up_next:
+                self._land()
 
     def _draft(self) -> tuple[int, ...]:
         """Only for a request that runs alone: a batch already makes use of a step's spare arithmetic."""
@@ -181,38 +174,28 @@ class Engine:
             return running[0].drafter.propose()
         return ()
 
-    def _launch(self, chunks: list[Chunk]) -> _Flight | None:
+    def _launch(self, chunks: list[Chunk]) -> Flight | None:
         while self._cache.copies:
             self._runner.state.copy(*self._cache.copies.pop(0))
-        tasks = cast(list[Task], [chunk.job for chunk in chunks])
-        pickers = [
-            task if self._queued and isinstance(task, Request) and not task.needs_logits else None for task in tasks
-        ]
-        draws: list[Draw] = []
-        if any(picker and chunk.rows for picker, chunk in zip(pickers, chunks, strict=True)):
-            draws = [
-                picker.sampler.draw_at(position + 1, self._vocabulary) if picker else GREEDY
-                for picker, chunk in zip(pickers, chunks, strict=True)
-                for position in range(chunk.end - chunk.rows, chunk.end)
-            ]
         try:
-            logits, picks = self._runner.launch(chunks, draws)
+            step, logits = self._runner.launch(chunks, self._draws(chunks))
         except Exception as error:
             self._blame_largest(chunks, _as_error(error))
             return None
         self._scheduler.advance(chunks)
-        downloads, row = {}, 0
-        for task, picker, chunk in zip(tasks, pickers, chunks, strict=True):
-            if chunk.rows:
-                task.unread += 1
-                if not picker:
-                    downloads[task] = self._download(logits[row : row + chunk.rows])
-            row += chunk.rows
-        return _Flight(chunks, picks, downloads)
+        for chunk in chunks:
+            chunk.job.unread += chunk.rows > 0
+        return Flight(self._backend, step, logits, chunks, self._queued)
 
-    def _download(self, logits: Tensor) -> Callable[[], Tensor]:
-        """Without a queue, those on the host are used before the next step overwrites them."""
-        return self._backend.download(logits) if self._queued or not logits.is_cpu else lambda: logits
+    def _draws(self, chunks: list[Chunk]) -> list[Draw]:
+        """One for each row of logits, if the device is to pick tokens."""
+        if not (self._queued and any(chunk.rows and isinstance(chunk.job, Request) for chunk in chunks)):
+            return []
+        return [
+            job.sampler.draw_at(position + 1, self._vocabulary) if isinstance(job, Request) else GREEDY
+            for job, _, end, rows, _ in chunks
+            for position in range(end - rows, end)
+        ]
 
     def _blame_largest(self, chunks: list[Chunk], error: Error) -> None:
         """A step that fails, for want of memory say, ends one request. The others start again from what is sound."""
@@ -227,37 +210,29 @@ class Engine:
         flight, self._flight = self._flight, None
         if not flight:
             return
-        picks, row = flight.picks() if flight.picks else Picks([], []), 0
-        for chunk in flight.chunks:
+        for row, chunk in flight.chunks.items():
             task = cast(Task, chunk.job)
-            if chunk.rows and not task.is_closed:
+            if not task.is_closed:
                 task.unread -= 1
                 try:
                     if isinstance(task, Request):
-                        self._extend(task, chunk, flight.logits.get(task), picks, row)
+                        self._extend(task, flight, row)
                     else:
-                        cast(Reading, task).take(flight.logits[task]())
+                        flight.give_logits(cast(Reading, task), row)
                 except Exception as error:
                     self._finish(task, "error", _as_error(error))
                 if task.finish_reason:
                     self._finish(task, task.finish_reason)
-            row += chunk.rows
 
-    def _extend(
-        self, request: Request, chunk: Chunk, download: Callable[[], Tensor] | None, picks: Picks, row: int
-    ) -> None:
+    def _extend(self, request: Request, flight: Flight, first_row: int) -> None:
         """Takes the token of each row whose guesses were all right. So a draft changes no token, only the speed."""
-        logits = download().numpy() if download else None
+        chunk = flight.chunks[first_row]
         if len(request.tokens) == request.prompt_length:
             self._prompt_tokens += request.prompt_length
             self._cached_tokens += request.cached_tokens or 0
         for right in range(chunk.rows):
+            flight.give_token(request, first_row, right)
             self._generated += 1
-            if logits is None:
-                check_peak(picks.peaks[row + right])
-                request.append(picks.tokens[row + right])
-            else:
-                request.append_from(logits[right])
             if request.finish_reason or chunk.draft[right : right + 1] != (request.tokens[-1],):
                 break
         if chunk.draft:

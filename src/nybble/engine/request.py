@@ -102,7 +102,6 @@ class Request(Task):
         super().__init__(list(prompt), length - 1, len(prompt) - 1, cancel)
         self.sampler = sampler
         self.drafter = Drafter(self.tokens)
-        self.needs_logits = options.edits_logits or options.logprobs is not None
         self._stop_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
         self._text = TextStream(tokenizer, options.stop)
         self._pieces: list[Piece] = []

@@ -1,6 +1,6 @@
 """Launches the scheduler's chunks on the model, in steps of few enough shapes that most are replays."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate
 
@@ -13,7 +13,7 @@ from nybble.engine.job import Chunk, Job
 from nybble.engine.pool import SPARE
 from nybble.engine.sampler import GREEDY, picking_for
 from nybble.engine.sizing import Pace, Sizes
-from nybble.engine.step import Picks, Resident, Shape, Step, allocate_buffer
+from nybble.engine.step import Resident, Shape, Step, allocate_buffer
 from nybble.models import Model
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96)  # then whole pages, so that padding fits in the spare one
@@ -37,8 +37,8 @@ class Runner:
         self._last_rows: dict[Job, int] = {}
         self._compiled: set[Hashable] = set()
 
-    def launch(self, chunks: list[Chunk], draws: Sequence[Draw]) -> tuple[Tensor, Callable[[], Picks] | None]:
-        """Returns the chunks' rows of logits, which last until the next launch, and a way to wait for the picks.
+    def launch(self, chunks: list[Chunk], draws: Sequence[Draw]) -> tuple[Step, Tensor]:
+        """Returns the step and the chunks' rows of logits, which both last until the next launch.
 
         The device picks tokens if there are `draws`, one for each row.
         """
@@ -48,11 +48,10 @@ class Runner:
             step.compile()
             self._compiled.add(kind)
         logits = step.launch()
-        if not draws:
-            return logits, None
-        ends = accumulate(chunk.rows for chunk in chunks)
-        self._last_rows = {chunk.job: end - 1 for chunk, end in zip(chunks, ends, strict=True)}
-        return logits, step.download_picks()
+        if draws:
+            ends = accumulate(chunk.rows for chunk in chunks)
+            self._last_rows = {chunk.job: end - 1 for chunk, end in zip(chunks, ends, strict=True)}
+        return step, logits
 
     def rehearsals(self) -> list[tuple[list[Chunk], list[Draw]]]:
         """The common steps, in the spare page. Long prompts come before short ones, which then reuse their memory."""

@@ -1,16 +1,17 @@
-"""Picks tokens on the host: every token on a CPU, and elsewhere those of requests that edit or report logits."""
+"""One request's choices: what a device needs to know of them, and how a CPU makes them."""
 
 import math
 import secrets
-from collections import Counter
+from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from nybble.backends.records import Draw, Picking
+from nybble.engine.edits import Amounts, Edits, apply
 from nybble.engine.options import Sampling
 from nybble.errors import Error, InputError
 
@@ -24,17 +25,26 @@ _MASK = 2**64 - 1
 GREEDY = Draw()
 
 
+class Scores(NamedTuple):
+    """Log-probabilities under the model's own distribution."""
+
+    logprob: float  # of the token that was picked
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, and theirs
+
+
 class Sampler:
-    """One request's choices. Each draw depends only on the seed and the position, so no schedule can change it."""
+    """Each draw depends only on the seed and the position, so no schedule can change it."""
 
     def __init__(self, options: Sampling, constraint: "Constraint | None" = None, banned: Sequence[int] = ()) -> None:
         self.options = options
         self._constraint = constraint
         self._seed = _mix(secrets.randbits(64) if options.seed is None else int(options.seed))
-        self._counts: Counter[int] = Counter()
         biases = {**options.logit_bias, **dict.fromkeys(banned, -math.inf)}
-        self._biased, self._biases = np.fromiter(biases, np.intp), np.fromiter(biases.values(), np.float32)
-        self._edits = options.edits_logits or bool(banned)
+        amounts = Amounts(np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32))
+        self._biases = amounts if biases else None
+        self.edits_logits = options.edits_logits
+        # If they are penalised: the distinct tokens so far, where each is among them, and how often it has come.
+        self._seen, self._places, self._counts = array("q"), dict[int, int](), array("f")
 
     def uniform(self, position: int) -> float:
         """In [0, 1), and exact in float32."""
@@ -48,33 +58,40 @@ class Sampler:
         top_k = options.top_k if options.top_k < vocabulary else 0
         return Draw(1 / options.temperature, top_k, options.top_p, options.min_p, self.uniform(position))
 
+    def edits(self, tokens: list[int]) -> Edits:
+        """For the logits that follow `tokens`."""
+        options, repeats, penalties = self.options, None, None
+        if options.repeat_penalty != 1 and options.repeat_last_n:
+            recent = np.array(tokens[-options.repeat_last_n :], np.int64)
+            repeats = Amounts(recent, np.full(len(recent), options.repeat_penalty, np.float32))
+        if self._seen:
+            amounts = options.presence_penalty + options.frequency_penalty * np.array(self._counts)
+            penalties = Amounts(np.array(self._seen), amounts.astype(np.float32))
+        return Edits(self._biases, repeats, penalties, self._constraint.allowed() if self._constraint else None)
+
     def pick(self, logits: Logits, tokens: list[int]) -> int:
         """The token that follows `tokens`."""
-        best = int(logits.argmax())
-        check_peak(logits[best])
-        if self._edits:
-            logits = self._edited(logits.copy(), tokens)
-            best = int(logits.argmax())
-            if logits[best] == -np.inf:
-                raise InputError("logit_bias and the constraint leave no token to pick")
-        token = best if self.options.is_greedy else draw(logits, logits[best], self.options, self.uniform(len(tokens)))
-        self._counts[token] += 1
-        if self._constraint:
-            self._constraint.accept(token)
+        if self.edits_logits or self._biases:
+            logits = logits.copy()
+            apply({0: self.edits(tokens)}, torch.from_numpy(logits)[None])
+        peak = logits[token := int(logits.argmax())]
+        if math.isfinite(peak) and not self.options.is_greedy:
+            token = draw(logits, peak, self.options, self.uniform(len(tokens)))
+        self.accept(token, peak)
         return token
 
-    def _edited(self, logits: Logits, tokens: list[int]) -> Logits:
-        options = self.options
-        logits[self._biased] += self._biases
-        if options.repeat_penalty != 1 and options.repeat_last_n:
-            recent = np.array(tokens[-options.repeat_last_n :])
-            logits[recent] *= np.where(logits[recent] > 0, 1 / options.repeat_penalty, options.repeat_penalty)
-        if options.presence_penalty or options.frequency_penalty:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            logits[np.fromiter(self._counts, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts
+    def accept(self, token: int, peak: float) -> None:
+        """Takes note of a pick, or refuses it. `peak` is the largest logit after the edits."""
+        if peak == -math.inf and self.edits_logits:
+            raise InputError("logit_bias and the constraint leave no token to pick")
+        check_peak(peak)
+        if self.options.presence_penalty or self.options.frequency_penalty:
+            if self._places.setdefault(token, len(self._seen)) == len(self._seen):
+                self._seen.append(token)
+                self._counts.append(0)
+            self._counts[self._places[token]] += 1
         if self._constraint:
-            self._constraint.mask(logits)
-        return logits
+            self._constraint.accept(token)
 
 
 def picking_for(draws: Sequence[Draw]) -> Picking:
@@ -120,12 +137,11 @@ def _likeliest(weights: Logits, top_p: float, min_p: float) -> NDArray[np.intp]:
     return kept.compress(weights >= ranked[min(last, len(ranked) - 1)])
 
 
-def log_probabilities(logits: Logits, token: int, alternatives: int) -> tuple[float, tuple[tuple[int, float], ...]]:
-    """Of the token and of the likeliest ones, under the model's own distribution."""
+def log_probabilities(logits: Logits, token: int, alternatives: int) -> Scores:
     scores = torch.from_numpy(logits).log_softmax(0).numpy()
     ids = _largest(logits, min(max(alternatives, 1), len(logits)))
     ranked = ids[np.argsort(-logits[ids], kind="stable")[:alternatives]]
-    return float(scores[token]), tuple(zip(ranked.tolist(), scores[ranked].tolist(), strict=True))
+    return Scores(float(scores[token]), tuple(zip(ranked.tolist(), scores[ranked].tolist(), strict=True)))
 
 
 def _largest(logits: Logits, count: int) -> NDArray[np.intp]:

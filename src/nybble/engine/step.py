@@ -16,7 +16,7 @@ from torch import Tensor
 from nybble.backends.records import Batch, Draw, Picking
 from nybble.engine.job import Chunk, Job
 from nybble.engine.pool import SPARE
-from nybble.engine.sampler import GREEDY
+from nybble.engine.sampler import GREEDY, Scores
 from nybble.models import Model, State
 
 _ALIGNMENT = 4  # in words: kernels are specialised on whether a pointer is a multiple of 16 bytes
@@ -38,6 +38,7 @@ class Shape(NamedTuple):
 class Picks(NamedTuple):
     tokens: list[int]
     peaks: list[float]
+    scores: Mapping[int, Scores]  # of the rows that report them
 
 
 class Resident(NamedTuple):
@@ -68,7 +69,9 @@ class Step:
         self._tables = [self._fields[f"pages {kind}"].reshape(-1, shape.columns) for kind in range(len(model.windows))]
         self._draws = self._fields["draws"].view(np.float32).reshape(-1, len(Draw._fields))
         self._picks = buffer[: _PICK_WORDS * shape.rows]
+        self.picked = self._picks[: 2 * shape.rows].view(torch.int64)  # the next step takes its tokens from here
         inputs = {name: self._device[span] for name, span in fields.items()}
+        self.pick_again = partial(_pick, resident, shape, inputs["draws"])  # from the logits, until the next `fill`
         # Not a method: with no cycle, a step and its recording are freed at once, and never during another recording.
         self._run: Callable[[], Tensor] = partial(_forward, resident, shape, inputs)
         self._uses, self._recorded_at = 0, recorded_at
@@ -100,7 +103,7 @@ class Step:
 
         def wait() -> Picks:
             words = download().numpy()
-            return Picks(words[:split:2].tolist(), words[split:].view(np.float32).tolist())
+            return Picks(words[:split:2].tolist(), words[split:].view(np.float32).tolist(), {})
 
         return wait
 
@@ -151,17 +154,19 @@ def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> 
         return hidden
     logits = model.logits(apply(_gather, hidden, inputs["rows"]) if shape.gathers else hidden)
     if shape.picking:
-        apply(partial(_pick, resident, shape.picking), logits, inputs["draws"].view(torch.float32).view(shape.rows, -1))
+        apply(partial(_pick, resident, shape), inputs["draws"], logits)
     if shape.gathers and 1 < shape.rows <= len(resident.logits):
         return apply(resident.logits[: shape.rows].copy_, logits)
     return logits
 
 
-def _pick(resident: Resident, picking: Picking, logits: Tensor, draws: Tensor) -> Tensor:
-    tokens, peaks = torch.split(resident.buffer[: _PICK_WORDS * len(logits)], 2 * len(logits))
+def _pick(resident: Resident, shape: Shape, draws: Tensor, logits: Tensor) -> Tensor:
+    assert shape.picking
+    tokens, peaks = torch.split(resident.buffer[: _PICK_WORDS * shape.rows], 2 * shape.rows)
     if len(resident.banned):
         logits = logits.index_fill(1, resident.banned, -torch.inf)
-    resident.model.backend.pick(logits, draws, peaks.view(torch.float32), tokens.view(torch.int64), picking)
+    draws = draws.view(torch.float32).view(shape.rows, -1)
+    resident.model.backend.pick(logits, draws, peaks.view(torch.float32), tokens.view(torch.int64), shape.picking)
     return tokens
 
 

@@ -1,0 +1,77 @@
+"""On a queued device, edits and log-probabilities follow the step, and give what the host would."""
+
+import math
+
+import pytest
+import torch
+
+import nybble
+from nybble import Sampling
+from nybble.engine import edits
+from nybble.engine.grammar import Constraint
+from tests.support.engine import assert_idle, load, random_tokens
+from tests.support.kernels import needs_card
+
+KINDS = [
+    {},
+    {"repeat_penalty": 1.5, "repeat_last_n": 5, "logprobs": 0},
+    {"presence_penalty": -3, "frequency_penalty": 1, "temperature": 0},
+    {"logit_bias": {7: 4, 8: -math.inf}, "repeat_penalty": 0.7, "frequency_penalty": 0.5},
+    {"logprobs": 20},
+    {"regex": "[a-f]{3}-[0-9]{4}", "logprobs": 2},
+    {"json_schema": {"type": "array", "items": {"type": "boolean"}, "minItems": 2}, "frequency_penalty": 0.1},
+]
+
+
+def together(llm, kinds):
+    samplings = [Sampling(max_tokens=14, seed=seed, **kind) for seed, kind in enumerate(kinds)]
+    return [llm.submit(random_tokens(3 + seed, seed), sampling) for seed, sampling in enumerate(samplings)]
+
+
+@pytest.mark.parametrize("device", [None, pytest.param("cuda", marks=needs_card)])
+def test_a_mixed_batch_gives_what_the_host_gives(tiny, device):
+    llm = nybble.load(tiny(), device, kv_type="f32", precision="f32") if device else load(tiny(), queued=True)
+    host = load(tiny())
+    for request, on_host in zip(together(llm, KINDS), together(host, KINDS), strict=True):
+        result, expected = request.result(), on_host.result()
+        assert result.tokens == expected.tokens
+        assert result.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+        for top, expected_top in zip(result.top_logprobs or [], expected.top_logprobs or [], strict=True):
+            assert (top, list(top)) == (pytest.approx(expected_top, abs=1e-3), list(expected_top))
+
+
+def test_the_next_step_is_launched_before_the_last_is_read(tiny):
+    llm = load(tiny(), queued=True, speculate=False)
+    llm.generate([1], max_tokens=6, regex="[a-f]{40}", frequency_penalty=1)
+    assert [event for event in llm.backend.log if event != "upload"] == [
+        "record",
+        "wait",
+        *["replay", "wait"] * 4,
+        "wait",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("broken", "failing"), [((Constraint, "allowed"), {5, 6}), ((edits, "apply"), {1, 2, 3, 5, 6})]
+)
+def test_a_failing_revision_spares_plain_requests(tiny, broken, failing, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    llm = load(tiny(), queued=True)
+    kinds = [{} if index == 4 else kind for index, kind in enumerate(KINDS)]
+    expected = [request.result().tokens for request in together(llm, kinds)]
+    monkeypatch.setattr(*broken, fail)
+    for index, request in enumerate(together(llm, kinds)):
+        if index in failing:
+            with pytest.raises(nybble.ResourceError, match="no room"):
+                request.result()
+        else:
+            assert request.result().tokens == expected[index]
+    assert_idle(llm)
+
+
+def test_leaving_no_token_is_an_error(tiny, queued):
+    llm = load(tiny(), queued)
+    with pytest.raises(nybble.InputError, match="no token to pick"):
+        llm.generate([1], logit_bias=dict.fromkeys(range(llm.vocabulary_size), -math.inf))
