@@ -73,7 +73,7 @@ class Sampler:
         """The token that follows `tokens`."""
         if self.edits_logits or self._biases:
             logits = logits.copy()
-            apply({0: self.edits(tokens)}, torch.from_numpy(logits)[None])
+            apply({0: self.edits(tokens)}, logits[None])
         peak = logits[token := int(logits.argmax())]
         if math.isfinite(peak) and not self.options.is_greedy:
             token = draw(logits, peak, self.options, self.uniform(len(tokens)))
