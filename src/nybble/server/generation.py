@@ -52,7 +52,7 @@ class Generation:
         self._closed = False
 
     def start(self, plan: Plan) -> None:
-        """Submits `n` choices for each prompt. It may compile a grammar, so it runs off the event loop."""
+        """Submits `n` choices for each prompt. It may run off the event loop."""
         for prompt in plan.prompts:
             for repeat in range(self.request.n):
                 stop = self.request.stop

@@ -106,6 +106,11 @@ class GenerationRequest(_Strict):
         return self.n
 
     @property
+    def is_simple(self) -> bool:
+        """Whether it is one sequence, with no template to render and no grammar to compile."""
+        return False
+
+    @property
     @abstractmethod
     def logprobs_wanted(self) -> int | None:
         """How many alternatives to report with each token's log-probability; None reports nothing."""
@@ -128,6 +133,10 @@ class CompletionRequest(GenerationRequest):
     @property
     def sequences(self) -> int:
         return self.n * len(self.prompt)
+
+    @property
+    def is_simple(self) -> bool:
+        return self.sequences == 1 and self.response_format.type == "text"
 
     @property
     def logprobs_wanted(self) -> int | None:

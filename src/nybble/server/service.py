@@ -21,6 +21,7 @@ from nybble.server.protocol import GenerationRequest
 
 # Tokenising takes some 150 bytes of memory for each one of text, so bodies above this take turns.
 _LARGE_BODY = 1 << 17
+_SMALL_BODY = 1 << 11  # is tokenised in about the time that handing it to a thread takes
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,12 @@ class Service:
         request = kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
         generation = self._admit(request)
         try:
-            async with self._large_turn if len(body) > _LARGE_BODY else nullcontext():
-                await asyncio.to_thread(lambda: generation.start(plan(self.llm, request)))
+            if request.is_simple and len(body) <= _SMALL_BODY:
+                generation.start(plan(self.llm, request))
+                await asyncio.sleep(0)  # the rest of a burst is admitted before this one's headers go out
+            else:
+                async with self._large_turn if len(body) > _LARGE_BODY else nullcontext():
+                    await asyncio.to_thread(lambda: generation.start(plan(self.llm, request)))
         except BaseException:
             generation.close()
             raise
