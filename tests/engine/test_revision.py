@@ -9,7 +9,7 @@ import nybble
 from nybble import Sampling
 from nybble.engine import edits
 from nybble.engine.grammar import Constraint
-from tests.support.engine import assert_idle, load, random_tokens
+from tests.support.engine import assert_idle, load, load_edited, random_tokens
 from tests.support.kernels import needs_card
 
 KINDS = [
@@ -75,3 +75,9 @@ def test_leaving_no_token_is_an_error(tiny, queued):
     llm = load(tiny(), queued)
     with pytest.raises(nybble.InputError, match="no token to pick"):
         llm.generate([1], logit_bias=dict.fromkeys(range(llm.vocabulary_size), -math.inf))
+
+
+def test_log_probabilities_are_never_nan(tiny, queued):
+    llm = load_edited(tiny(), lambda logits, *_: logits.index_fill_(1, torch.tensor(17), torch.nan), queued)
+    with pytest.raises(nybble.Error, match="NaN or infinite"):
+        llm.generate([1], regex="abc", logprobs=1)
