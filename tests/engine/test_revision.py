@@ -11,6 +11,7 @@ from nybble.engine import edits
 from nybble.engine.grammar import Constraint
 from tests.support.engine import assert_idle, load, load_edited, random_tokens
 from tests.support.kernels import needs_card
+from tests.support.models import tiny_model
 
 KINDS = [
     {},
@@ -77,7 +78,10 @@ def test_leaving_no_token_is_an_error(tiny, queued):
         llm.generate([1], logit_bias=dict.fromkeys(range(llm.vocabulary_size), -math.inf))
 
 
-def test_log_probabilities_are_never_nan(tiny, queued):
-    llm = load_edited(tiny(), lambda logits, *_: logits.index_fill_(1, torch.tensor(17), torch.nan), queued)
+@pytest.mark.parametrize("options", [{"regex": "abc"}, {"logprobs": 1}], ids=str)
+def test_a_forbidden_tokens_nan_is_noticed(tmp_path, options, queued):
+    path = tiny_model(tmp_path / "model.gguf", metadata={"tokenizer.ggml.suppress_tokens": [17]})
+    token = torch.tensor(18 if "regex" in options else 17)
+    llm = load_edited(path, lambda logits, *_: logits.index_fill_(1, token, torch.nan), queued)
     with pytest.raises(nybble.Error, match="NaN or infinite"):
-        llm.generate([1], regex="abc", logprobs=1)
+        llm.generate([1], max_tokens=3, **options)

@@ -40,9 +40,9 @@ def apply(edits: Mapping[int, Edits], logits: Array, send: Callable[[NDArray[Any
             logits[places] = combine(logits[places], send(np.concatenate(values)))
     if allowed:
         forbidden = send(np.stack(list(allowed.values())))[:, :, None] & send(_BITS) == 0
-        masked = logits[where := send(np.array(list(allowed)))]
-        masked[forbidden.reshape(len(allowed), -1)[:, : logits.shape[1]]] = -np.inf
-        logits[where] = masked
+        bans = forbidden * send(np.zeros(1, np.float32))  # to be added, so that a NaN stays to be noticed
+        bans[forbidden] = -np.inf
+        logits[send(np.array(list(allowed)))] += bans.reshape(len(allowed), -1)[:, : logits.shape[1]]
 
 
 def _discouraged(logits: Array, penalties: Array) -> Array:

@@ -140,7 +140,7 @@ class Request(Task):
             self.append(token, *log_probabilities(logits, token, alternatives))
 
     def append(self, token: int, logprob: float | None = None, top: tuple[tuple[int, float], ...] = ()) -> None:
-        check_peak(logprob or 0)  # a forbidden token's NaN spares the pick, but not this
+        check_peak(logprob or 0)  # a device's pick passes over a suppressed token's NaN
         self.tokens.append(token)
         ends_turn = token in self._stop_ids
         piece = Piece(token, "" if ends_turn else self._text.push(token), logprob, top)
