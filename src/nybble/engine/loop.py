@@ -231,8 +231,8 @@ class Engine:
             self._prompt_tokens += request.prompt_length
             self._cached_tokens += request.cached_tokens or 0
         for right in range(chunk.rows):
+            self._generated += 1  # first, as the listener may ask
             flight.give_token(request, first_row, right)
-            self._generated += 1
             if request.finish_reason or chunk.draft[right : right + 1] != (request.tokens[-1],):
                 break
         if chunk.draft:
