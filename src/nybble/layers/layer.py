@@ -23,7 +23,7 @@ class State:
     pools: tuple[list[Tensor], ...] = ()
 
     def copy(self, pool: int, source: int, target: int) -> None:
-        """One page or slot, in all layers. A GPU does that in one launch."""
+        """One page or slot, in all layers, with one call."""
         import torch
 
         if source != target:

@@ -21,7 +21,7 @@ from nybble.server.protocol import GenerationRequest
 
 # Tokenising takes some 150 bytes of memory for each one of text, so bodies above this take turns.
 _LARGE_BODY = 1 << 17
-_SMALL_BODY = 1 << 11  # is tokenised in about the time that handing it to a thread takes
+_SMALL_BODY = 1 << 11  # short enough to tokenise on the event loop
 
 
 @dataclass(frozen=True)
