@@ -30,6 +30,7 @@ def mend():
 
     if triton.knobs.runtime.interpret:
         _remember_types()
+        _remember_constants()
 
 
 def _remember_types():
@@ -49,3 +50,20 @@ def _remember_types():
         vars(self).update(tensors[key], handle=handle)
 
     tl.block_type.__init__, tl.tensor.__init__ = block, tensor
+
+
+def _remember_constants():
+    """Most operations have a number on the right, which it converts and spreads over a block each time."""
+    match, constants = interpreter.interpreter_semantic.binary_op_type_checking_impl, {}
+
+    def operands(left, right, *flags, **named):
+        if not (isinstance(left, tl.tensor) and isinstance(right, int | float)):
+            return match(left, right, *flags, **named)
+        if (key := (str(left.type), repr(right), *flags, *named.items())) in constants:
+            return left, constants[key]
+        converted, constant = match(left, right, *flags, **named)
+        if converted is left:
+            constants[key] = constant
+        return converted, constant
+
+    interpreter.interpreter_semantic.binary_op_type_checking_impl = operands

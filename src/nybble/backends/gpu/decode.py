@@ -5,7 +5,7 @@ import triton.language as tl
 
 from nybble.backends.gpu.codes import quads
 from nybble.backends.gpu.streams import Streams, field
-from nybble.backends.gpu.vendor import fma2, halves, pick_bytes, twice
+from nybble.backends.gpu.vendor import fma2, halves, pick_bytes, set_in, twice
 from nybble.formats.layout import Layout
 
 # As a float, this with a byte in bits 8 to 15 is 32768 plus that byte: no conversion instruction is needed.
@@ -71,7 +71,7 @@ def _scaled_singly(
     bias = codes[0] & 0x00FFFF00 | BIASED_BITS
     values: tl.tuple = ()
     for i in tl.static_range(4 * len(codes)):
-        biased = pick_bytes(codes[i // 4], bias, 0x7404 + i % 4 * 16, PTX).to(tl.float32, bitcast=True)
+        biased = set_in(bias, codes[i // 4], i % 4, PTX).to(tl.float32, bitcast=True)
         if EXACT:
             values += ((biased - (BIAS + ZERO)) * scale + offset,)
         else:

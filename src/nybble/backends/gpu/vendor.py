@@ -36,6 +36,16 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor, PTX: tl.cons
 
 
 @triton.jit
+def set_in(frame: tl.tensor, word: tl.tensor, BYTE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """The top byte of `frame`, whose lowest is zero, with one byte of `word` in bits 8 to 15."""
+    if PTX:
+        framed = pick_bytes(word, frame, 0x7404 + 16 * BYTE, PTX)
+    else:
+        framed = frame & -0x1000000 | (word >> 8 * BYTE & 255) << 8
+    return framed
+
+
+@triton.jit
 def in_register(WORD: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """A positive constant, disguised as a thread's own value.
 
