@@ -56,6 +56,16 @@ def test_two_ranks_give_the_results_of_one_and_end_with_it(tmp_path, device):
     assert not follower.is_running() and torch.get_num_threads() == threads
 
 
+def test_every_rank_copies_the_start_of_a_page(tmp_path):
+    path, prompts = tiny_model(tmp_path / "m.gguf"), [TOKENS[:100], [*TOKENS[:90], 5, 6]]
+    with nybble.load(path, "reference", reuse_prefixes=False, **EXACT) as llm:
+        expected = llm.score(prompts[1], [TOKENS[:8]])
+    with nybble.load(path, "reference", tensor_parallel=2, **EXACT) as llm:
+        llm.generate(prompts[0], max_tokens=1)
+        assert llm.generate(prompts[1], max_tokens=1).cached_tokens == 90
+        assert llm.score(prompts[1], [TOKENS[:8]]) == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_silent_rank_fails_the_requests(tmp_path, monkeypatch):
     losses = []
     with nybble.load(tiny_model(tmp_path / "m.gguf"), "reference", tensor_parallel=2, on_loss=losses.append) as llm:

@@ -1,6 +1,7 @@
 """The scheduler against a device of plain lists, which checks what each position that a step reads holds."""
 
 import random
+import time
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -59,7 +60,7 @@ def test_any_traffic_reads_the_right_entries_and_returns_every_page(windows, slo
         if arrivals and rng.random() < 0.3:
             arrivals -= 1
             prompt = rng.choice(histories)[: rng.choice([1, 20, 60, 64, 90, 127, 190, 250])] + [1] * rng.randrange(3)
-            scheduler.waiting.append(Job(prompt, len(prompt) + rng.randrange(12), len(prompt) - 1))
+            scheduler.add(Job(prompt, len(prompt) + rng.randrange(12), len(prompt) - 1))
         if scheduler.running and rng.random() < 0.03:
             scheduler.remove(rng.choice(scheduler.running))
         chunks = scheduler.plan()
@@ -83,7 +84,7 @@ def test_any_traffic_reads_the_right_entries_and_returns_every_page(windows, slo
 def test_a_sliding_layer_holds_only_its_window():
     cache = Cache((None, 100), [100, 4], 0, reuse=True)
     scheduler, job = Scheduler(cache, PAGE, 1), Job([1] * 6000, 6000, 5999)
-    scheduler.waiting.append(job)
+    scheduler.add(job)
     while job.backlog:
         scheduler.advance(chunks := scheduler.plan())
         assert chunks
@@ -93,10 +94,23 @@ def test_a_sliding_layer_holds_only_its_window():
 def test_generating_goes_on_while_a_long_prompt_is_read():
     scheduler = Scheduler(Cache((None,), [50], 0, reuse=False), 100, 4)
     short, long = Job([1], 9, 0), Job([2] * 1000, 1000, 999)
-    scheduler.waiting += [short, long]
+    scheduler.add(short)
+    scheduler.add(long)
     scheduler.advance(scheduler.plan())
     short.tokens.append(3)
     assert [chunk[:4] for chunk in scheduler.plan()] == [(short, 1, 2, 1), (long, 99, 198, 0)]
+
+
+def test_a_long_queue_is_joined_and_left_in_linear_time():
+    scheduler, started = Scheduler(Cache((None,), [4], 0, reuse=True), 100, 4), time.thread_time()
+    jobs = [Job([1], 9, 0) for _ in range(40_000)]
+    for count, job in enumerate(jobs, 1):
+        scheduler.add(job)
+        assert scheduler.has_room == (count < 4)
+    for job in reversed(jobs[1:]):
+        scheduler.remove(job)
+    assert [chunk.job for chunk in scheduler.plan()] == jobs[:1]
+    assert time.thread_time() - started < 4
 
 
 def test_a_pool_evicts_the_longest_unused_last_of_all():

@@ -138,7 +138,7 @@ class Engine:
 
     def _add(self, tasks: Sequence[Task], expect_more: bool) -> None:
         for task in tasks:
-            self._scheduler.waiting.append(task)
+            self._scheduler.add(task)
             if task.wanted >= task.limit:
                 self._finish(task, "length")
         waits = expect_more and not self._scheduler.running and self._scheduler.has_room

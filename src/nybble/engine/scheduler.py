@@ -1,6 +1,6 @@
 """Decides what each step holds: first come, first served, and the newest gives way when the cache is full."""
 
-from collections import deque
+from collections import OrderedDict
 
 from nybble.engine.cache import Cache
 from nybble.engine.job import Chunk, Job
@@ -12,7 +12,7 @@ class Scheduler:
     def __init__(self, cache: Cache, chunk: int, max_sequences: int) -> None:
         self.cache = cache
         self.running: list[Job] = []
-        self.waiting: deque[Job] = deque()
+        self.waiting: OrderedDict[Job, None] = OrderedDict()  # a queue that a job can leave from anywhere
         self.preemptions = 0
         self._chunk = chunk
         self._max_sequences = max_sequences
@@ -20,8 +20,11 @@ class Scheduler:
     @property
     def has_room(self) -> bool:
         """Whether the next step could take another job, besides all that are here."""
-        jobs = [*self.running, *self.waiting]
-        return len(jobs) < self._max_sequences and sum(job.backlog for job in jobs) < self._chunk
+        has_seat = len(self.running) + len(self.waiting) < self._max_sequences
+        return has_seat and sum(job.backlog for job in [*self.running, *self.waiting]) < self._chunk
+
+    def add(self, job: Job) -> None:
+        self.waiting[job] = None
 
     def plan(self) -> list[Chunk]:
         """The next step, with room reserved for it. Call `advance` once it is launched."""
@@ -33,8 +36,7 @@ class Scheduler:
                 if self._make_room(chunk):
                     chunks.append(chunk)
                     budget -= chunk.end - chunk.start
-        while self.waiting and budget and self.preemptions == preemptions and self._admit(self.waiting[0], budget):
-            self.running.append(self.waiting.popleft())
+        while self.waiting and budget and self.preemptions == preemptions and self._admit_next(budget):
             chunks.append(chunk := _next_chunk(self.running[-1], budget))
             budget -= chunk.end - chunk.start
         return chunks
@@ -62,11 +64,15 @@ class Scheduler:
     def preempt(self, job: Job) -> None:
         """Sends a running job back to the head of the queue. It will compute again whatever is evicted meanwhile."""
         self.remove(job)
-        self.waiting.appendleft(job)
+        self.add(job)
+        self.waiting.move_to_end(job, last=False)
         self.preemptions += 1
 
     def remove(self, job: Job, spoilt: bool = False) -> None:
-        (self.running if job in self.running else self.waiting).remove(job)
+        if job in self.waiting:
+            del self.waiting[job]
+        else:
+            self.running.remove(job)
         if not spoilt:
             self.cache.publish(job, leaving=True)
         self.cache.release(job, spoilt)
@@ -78,13 +84,16 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, job: Job, budget: int) -> bool:
+    def _admit_next(self, budget: int) -> bool:
+        job = next(iter(self.waiting))
         if len(self.running) >= self._max_sequences or any(self.cache.follows(job, other) for other in self.running):
             return False
         if not self.cache.admit(job, budget):
             return False
         if job.cached_tokens is None:
             job.cached_tokens = job.computed
+        del self.waiting[job]
+        self.running.append(job)
         return True
 
 
