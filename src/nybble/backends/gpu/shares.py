@@ -19,15 +19,19 @@ from nybble.backends.records import PAGE, Batch, KVCache
 
 
 @dataclass(frozen=True)
-class Tiling:
-    single: bool  # for sequences of one token, which is taken straight from the projections
-    apart: bool  # whether the launch leaves out the other kind: the longer ones, or those of one token
-    sequences: int  # a power of two; there are no more
+class Tile:
     rows: int
     used_rows: int  # a power of two; no tile has more live rows
     keys: int  # in each turn of the loop
     skip_masks: bool  # where every row sees every key
     copied: bool  # whether the copy engine brings those keys
+
+
+@dataclass(frozen=True)
+class Tiling(Tile):
+    single: bool  # for sequences of one token, which is taken straight from the projections
+    apart: bool  # whether the launch leaves out the other kind: the longer ones, or those of one token
+    sequences: int  # a power of two; there are no more
     most_splits: int  # programs that may share the keys of a tile: a power of two
     least_keys: int  # for each of them: fewer would not repay the merge
     warps: int
@@ -68,22 +72,14 @@ def tiling(
     is_small = g.padded <= 64 if tile.copied else single and not sparse and tile.rows == 16 and g.padded <= 128
     resident = 512 if is_small and operand.itemsize == 2 else 0
     apart |= single and len(batch.positions) != sequences
-    lanes = lanes_for(sequences, single)
-    chosen = Tiling(single, apart, lanes, *tile, most_splits, least_keys, warps, stages, resident, release)
+    chosen = Tiling(
+        **vars(tile), single=single, apart=apart, sequences=lanes_for(sequences, single), most_splits=most_splits,
+        least_keys=least_keys, warps=warps, stages=stages, resident=resident, release=release,
+    )  # fmt: skip
     return chosen, programs, wanted
 
 
-class _Tile(NamedTuple):
-    rows: int
-    used_rows: int
-    keys: int
-    skip_masks: bool
-    copied: bool
-
-
-def _tile(
-    target: Target, g: Geometry, batch: Batch, cache: KVCache, operand: torch.dtype, deterministic: bool
-) -> _Tile:
+def _tile(target: Target, g: Geometry, batch: Batch, cache: KVCache, operand: torch.dtype, deterministic: bool) -> Tile:
     """Queries and a tile each of keys and values fit in shared memory, and a thread has at most 128 sums."""
     single, most_rows = is_single(batch, deterministic), power_of_two(batch.longest * g.group)
     room = min(target.shared_memory // (4 * g.padded * operand.itemsize), 16384 // g.padded, PAGE)
@@ -93,11 +89,11 @@ def _tile(
     copied = skip_masks and plain and not single and target.copies_tiles
     if copied and g.padded == 256 and len(batch.positions) * g.heads >= 128 * target.processors:
         rows = 128  # a processor has room for one program, so each of its two groups of warps needs 64 rows
-    return _Tile(rows, min(rows, most_rows), keys, skip_masks, copied)
+    return Tile(rows, min(rows, most_rows), keys, skip_masks, copied)
 
 
 def _splitting(
-    g: Geometry, batch: Batch, tile: _Tile, wanted: int, packed: bool, deterministic: bool
+    g: Geometry, batch: Batch, tile: Tile, wanted: int, packed: bool, deterministic: bool
 ) -> tuple[int, int, int]:
     """The most splits of a tile, the least keys in one, and enough programs for any lengths of context."""
     single, rows, sequences = is_single(batch, deterministic), len(batch.positions) * g.group, len(batch.starts) - 1
