@@ -1,14 +1,14 @@
 import json
 import re
+from functools import partial
 
 import pytest
 
-from nybble import InputError
+from nybble import InputError, Sampling
+from nybble.engine import grammar
 from tests.support.engine import load
 from tests.support.models import tiny_model
 from tests.support.vocabulary import sentencepiece_metadata
-
-pytest.importorskip("llguidance")
 
 SCHEMA = {
     "title": "A thing",
@@ -41,6 +41,16 @@ def test_a_random_model_obeys_a_schema(tiny, schema, queued):
 def test_forced_text_gains_no_space_from_sentencepiece(tmp_path, constraint):
     llm = load(tiny_model(tmp_path / "model.gguf", metadata=sentencepiece_metadata(320)))
     assert re.fullmatch(r"Hi the \d\d", llm.chat([{"role": "user", "content": "Hi"}], seed=0, **constraint).text)
+
+
+def test_a_grammar_that_fails_on_the_way_ends_alone(tiny, queued, monkeypatch):
+    monkeypatch.setattr(grammar, "LLParserLimits", partial(grammar.LLParserLimits, max_items_in_row=60))
+    llm, ambiguous = load(tiny(), queued), 'start: "ab" (word word)+ "!"\nword: "c"+ | word word | word word word'
+    sound = llm.submit("a", Sampling(regex="[a-f]{40}"))
+    doomed = llm.submit("a", Sampling(grammar=ambiguous, logit_bias={llm.tokenizer.encode("c")[-1]: 100}))
+    with pytest.raises(InputError, match="cannot be enforced"):
+        doomed.result()
+    assert re.fullmatch("[a-f]{40}", sound.result().text)
 
 
 def test_drafts_obey_the_constraint(tiny, queued):

@@ -1,12 +1,16 @@
 """A step that has been launched, and how each task gets its results from it."""
 
-from collections.abc import Callable, Iterable
+__lazy_modules__ = ["nybble.engine.grammar"]
+
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import cast
 
 from torch import Tensor
 
 from nybble.backends import Backend
+from nybble.engine.edits import Edits
+from nybble.engine.grammar import Constraint
 from nybble.engine.job import Chunk
 from nybble.engine.request import Reading, Request
 from nybble.engine.revision import revised_picks
@@ -33,7 +37,7 @@ class Flight:
     def ask_for_picks(self) -> None:
         """After the last step's tokens have been read, and before the next is launched."""
         if rows := self.chunks.keys() - self._downloads:
-            self._revise((row, cast(Request, self.chunks[row].job)) for row in rows)
+            self._revise({row: cast(Request, self.chunks[row].job) for row in rows})
 
     def give_logits(self, reading: Reading, first_row: int) -> None:
         reading.take(self._downloads[first_row]())
@@ -45,7 +49,7 @@ class Flight:
             return
         row, sampler = first_row + guesses, request.sampler
         if guesses and (sampler.edits_logits or sampler.options.logprobs is not None):
-            self._revise([(row, request)])
+            self._revise({row: request})
         if row in self._errors:
             raise self._errors.pop(row)
         picks = self._picks()
@@ -56,19 +60,24 @@ class Flight:
         """Without a queue, those on the host are used before the next step overwrites them."""
         return self._backend.download(logits) if queued or not logits.is_cpu else lambda: logits
 
-    def _revise(self, requests: Iterable[tuple[int, Request]]) -> None:
+    def _revise(self, requests: Mapping[int, Request]) -> None:
         """A failure here is only for the requests that asked for more than a draw."""
-        edited, scored = {}, {}
-        for row, request in requests:
-            if (alternatives := request.sampler.options.logprobs) is not None:
-                scored[row] = alternatives
-            try:
-                if request.sampler.edits_logits and not request.is_closed:
-                    edited[row] = request.sampler.edits(request.tokens)
-            except Exception as error:
-                self._errors[row] = error
+        edited = {row: each for row, each in requests.items() if each.sampler.edits_logits and not each.is_closed}
+        scored = {row: top for row, each in requests.items() if (top := each.sampler.options.logprobs) is not None}
         try:
-            self._picks = cache(revised_picks(self._backend, self._step, self._logits, edited, scored))
+            self._picks = cache(revised_picks(self._backend, self._step, self._logits, self._edits(edited), scored))
         except Exception as error:
             self._errors = dict.fromkeys(edited.keys() | scored, error) | self._errors
             self._picks = cache(self._step.download_picks())
+
+    def _edits(self, requests: Mapping[int, Request]) -> dict[int, Edits]:
+        """A grammar that fails leaves its error instead."""
+        if len(constraints := [each.sampler.constraint for each in requests.values() if each.sampler.constraint]) > 1:
+            Constraint.look_ahead(constraints)
+        edits = {}
+        for row, request in requests.items():
+            try:
+                edits[row] = request.sampler.edits(request.tokens)
+            except Exception as error:
+                self._errors[row] = error
+        return edits

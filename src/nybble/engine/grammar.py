@@ -1,12 +1,14 @@
 """Holds generation to a JSON schema, a regular expression or a grammar, through llguidance."""
 
 import json
-from functools import reduce
+from collections.abc import Sequence
+from functools import cache, reduce
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from nybble.engine.options import Sampling
@@ -17,6 +19,8 @@ _SPECIAL = b"\xff"  # how llguidance marks a token that is not text
 _LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts before a text
 # Unbounded whitespace lets a small model fill its whole reply with it.
 _JSON_OPTIONS: Any = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "lenient": False, "coerce_one_of": False}
+
+_threads = cache(LLExecutor)
 
 _HOLD_SCHEMAS = {"allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties"}
 _NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
@@ -34,17 +38,28 @@ _ANNOTATIONS = {
 class Constraint:
     """One request's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, vocabulary: int) -> None:
+        self._matcher, self._words = matcher, -(-vocabulary // 32)
+        self._allowed: NDArray[np.int32] | None = None
         self._check()
+
+    @staticmethod
+    def look_ahead(constraints: Sequence["Constraint"]) -> None:
+        """Works out what each allows, side by side. One after another, a batch's would outlast a GPU's step."""
+        masks = np.empty((len(constraints), constraints[0]._words), np.int32)
+        fill_next_token_bitmask_par(_threads(), [(each._matcher, row) for row, each in enumerate(constraints)], masks)
+        for constraint, mask in zip(constraints, masks, strict=True):
+            constraint._allowed = mask
 
     def allowed(self) -> NDArray[np.int32]:
         """A bit for each token."""
-        bits = self._matcher.compute_bitmask()
+        if self._allowed is None:
+            self._allowed = np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._words)
         self._check()
-        return np.frombuffer(bits, np.int32)
+        return self._allowed
 
     def accept(self, token: int) -> None:
+        self._allowed = None
         self._matcher.consume_token(token)
         self._check()
 
@@ -72,7 +87,8 @@ class Grammars:
             raise _refusal("it is nested too deeply") from None
         except (TypeError, ValueError) as error:
             raise _refusal(str(error)) from None
-        return Constraint(LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)))
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        return Constraint(matcher, self._tokenizer.vocab_size)
 
 
 def _grammar(options: Sampling) -> str:

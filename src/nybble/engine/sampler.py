@@ -37,7 +37,7 @@ class Sampler:
 
     def __init__(self, options: Sampling, constraint: "Constraint | None" = None, banned: Sequence[int] = ()) -> None:
         self.options = options
-        self._constraint = constraint
+        self.constraint = constraint
         self._seed = _mix(secrets.randbits(64) if options.seed is None else int(options.seed))
         biases = {**options.logit_bias, **dict.fromkeys(banned, -math.inf)}
         amounts = Amounts(np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32))
@@ -67,7 +67,7 @@ class Sampler:
         if self._seen:
             amounts = options.presence_penalty + options.frequency_penalty * np.array(self._counts)
             penalties = Amounts(np.array(self._seen), amounts.astype(np.float32))
-        return Edits(self._biases, repeats, penalties, self._constraint.allowed() if self._constraint else None)
+        return Edits(self._biases, repeats, penalties, self.constraint.allowed() if self.constraint else None)
 
     def pick(self, logits: Logits, tokens: list[int]) -> int:
         """The token that follows `tokens`."""
@@ -90,8 +90,8 @@ class Sampler:
                 self._seen.append(token)
                 self._counts.append(0)
             self._counts[self._places[token]] += 1
-        if self._constraint:
-            self._constraint.accept(token)
+        if self.constraint:
+            self.constraint.accept(token)
 
 
 def picking_for(draws: Sequence[Draw]) -> Picking:

@@ -109,8 +109,10 @@ def delegate(
 
 
 def upload(values: npt.NDArray[Any], into: Tensor) -> None:
-    # PyTorch's pinned allocator holds the buffer back until the copy has run.
-    into.copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
+    # PyTorch's pinned allocator holds the buffer back until the copy has run. NumPy fills it without waking threads.
+    pinned = torch.empty_like(torch.from_numpy(values), pin_memory=True)
+    pinned.numpy()[...] = values
+    into.copy_(pinned, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Callable[[], Tensor]:
