@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from nybble import InputError, Sampling
-from nybble.engine import grammar
+from nybble.engine import flight, grammar
 from tests.support.engine import load
 from tests.support.models import tiny_model
 from tests.support.vocabulary import sentencepiece_metadata
@@ -43,7 +43,16 @@ def test_forced_text_gains_no_space_from_sentencepiece(tmp_path, constraint):
     assert re.fullmatch(r"Hi the \d\d", llm.chat([{"role": "user", "content": "Hi"}], seed=0, **constraint).text)
 
 
+def test_a_large_batch_obeys_as_each_does_alone(tiny):
+    llm, prompts = load(tiny(), queued=True), [[token] for token in range(flight._WORTH_THREADS + 3)]
+    options = {"regex": "[a-f]{2,6}-[0-9]{1,3}", "temperature": 2, "seed": 1}
+    together = [result.text for result in llm.generate(prompts, **options)]
+    assert together == [llm.generate(prompt, **options).text for prompt in prompts]
+    assert all(re.fullmatch(options["regex"], text) for text in together)
+
+
 def test_a_grammar_that_fails_on_the_way_ends_alone(tiny, queued, monkeypatch):
+    monkeypatch.setattr(flight, "_WORTH_THREADS", 2)
     monkeypatch.setattr(grammar, "LLParserLimits", partial(grammar.LLParserLimits, max_items_in_row=60))
     llm, ambiguous = load(tiny(), queued), 'start: "ab" (word word)+ "!"\nword: "c"+ | word word | word word word'
     sound = llm.submit("a", Sampling(regex="[a-f]{40}"))

@@ -29,9 +29,10 @@ def together(llm, kinds):
     return [llm.submit(random_tokens(3 + seed, seed), sampling) for seed, sampling in enumerate(samplings)]
 
 
-@pytest.mark.parametrize("device", [None, pytest.param("cuda", marks=needs_card)])
+@pytest.mark.parametrize("device", ["replaying", "reference", pytest.param("cuda", marks=needs_card)])
 def test_a_mixed_batch_gives_what_the_host_gives(tiny, device):
-    llm = nybble.load(tiny(), device, kv_type="f32", precision="f32") if device else load(tiny(), queued=True)
+    """The reference replays nothing, so its logits lie elsewhere after each step."""
+    llm = load(tiny(), queued=True, **{} if device == "replaying" else {"device": device, "precision": "f32"})
     host = load(tiny())
     for request, on_host in zip(together(llm, KINDS), together(host, KINDS), strict=True):
         result, expected = request.result(), on_host.result()
@@ -44,12 +45,9 @@ def test_a_mixed_batch_gives_what_the_host_gives(tiny, device):
 def test_the_next_step_is_launched_before_the_last_is_read(tiny):
     llm = load(tiny(), queued=True, speculate=False)
     llm.generate([1], max_tokens=6, regex="[a-f]{40}", frequency_penalty=1)
-    assert [event for event in llm.backend.log if event != "upload"] == [
-        "record",
-        "wait",
-        *["replay", "wait"] * 4,
-        "wait",
-    ]
+    events = " ".join(event for event in llm.backend.log if event != "upload")
+    # Each turn is a step, a wait for the one before, and the second pick, which is recorded a turn later than the step.
+    assert events == "record wait " + "replay wait record " + "replay wait replay " * 3 + "wait"
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,7 @@ class Backend(ABC):
         """A faster `step`: each call has the effect of one. Its result lasts until any recorded step is next called.
 
         The step calls only this back end's operations and takes views. Its inputs are tensors that stay in place.
+        One may be the result of another recorded step, which this one then leaves intact.
         """
         return step
 

@@ -16,6 +16,8 @@ from nybble.engine.request import Reading, Request
 from nybble.engine.revision import revised_picks
 from nybble.engine.step import Picks, Step
 
+_WORTH_THREADS = 24  # constraints: waking the threads costs as much as a dozen masks
+
 
 class Flight:
     """A queued device picks the requests' tokens. All other logits are read on the host."""
@@ -72,7 +74,8 @@ class Flight:
 
     def _edits(self, requests: Mapping[int, Request]) -> dict[int, Edits]:
         """A grammar that fails leaves its error instead."""
-        if len(constraints := [each.sampler.constraint for each in requests.values() if each.sampler.constraint]) > 1:
+        constraints = [each.sampler.constraint for each in requests.values() if each.sampler.constraint]
+        if len(constraints) >= _WORTH_THREADS:
             Constraint.look_ahead(constraints)
         edits = {}
         for row, request in requests.items():

@@ -4,6 +4,7 @@ All inputs lie in one int32 buffer on the device, so a step needs one upload. Th
 picks. Tokens are gathered from it by address, so a step can be launched before the host has seen them.
 """
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
@@ -71,7 +72,9 @@ class Step:
         self._picks = buffer[: _PICK_WORDS * shape.rows]
         self.picked = self._picks[: 2 * shape.rows].view(torch.int64)  # the next step takes its tokens from here
         inputs = {name: self._device[span] for name, span in fields.items()}
-        self.pick_again = partial(_pick, resident, shape, inputs["draws"])  # from the logits, until the next `fill`
+        self._pick = partial(_pick, resident, shape, inputs["draws"])
+        self._last_logits: Callable[[], Tensor | None] = lambda: None
+        self._recorded_pick: Callable[[], Tensor] | None = None
         # Not a method: with no cycle, a step and its recording are freed at once, and never during another recording.
         self._run: Callable[[], Tensor] = partial(_forward, resident, shape, inputs)
         self._uses, self._recorded_at = 0, recorded_at
@@ -97,6 +100,15 @@ class Step:
         if self._uses == self._recorded_at:
             self._run = self._backend.recorded(self._run)
         return self._run()
+
+    def pick_again(self, logits: Tensor) -> None:
+        """From those of the last launch. A replay's are always the same tensor, and then this is replayed too."""
+        if logits is self._last_logits():
+            self._recorded_pick = self._recorded_pick or self._backend.recorded(partial(self._pick, logits))
+            self._recorded_pick()
+        else:
+            self._last_logits, self._recorded_pick = weakref.ref(logits), None
+            self._pick(logits)
 
     def download_picks(self) -> Callable[[], Picks]:
         download, split = self._backend.download(self._picks), 2 * self.shape.rows
@@ -154,13 +166,17 @@ def _forward(resident: Resident, shape: Shape, inputs: Mapping[str, Tensor]) -> 
         return hidden
     logits = model.logits(apply(_gather, hidden, inputs["rows"]) if shape.gathers else hidden)
     if shape.picking:
-        apply(partial(_pick, resident, shape), inputs["draws"], logits)
+        _pick(resident, shape, inputs["draws"], logits)
     if shape.gathers and 1 < shape.rows <= len(resident.logits):
         return apply(resident.logits[: shape.rows].copy_, logits)
     return logits
 
 
 def _pick(resident: Resident, shape: Shape, draws: Tensor, logits: Tensor) -> Tensor:
+    return resident.model.backend.apply(partial(_write_picks, resident, shape), draws, logits)
+
+
+def _write_picks(resident: Resident, shape: Shape, draws: Tensor, logits: Tensor) -> Tensor:
     assert shape.picking
     tokens, peaks = torch.split(resident.buffer[: _PICK_WORDS * shape.rows], 2 * shape.rows)
     if len(resident.banned):
