@@ -1,6 +1,7 @@
 import time
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,6 +36,13 @@ SCHEMES = {
     "sentencepiece": Tokenizer(sentencepiece_metadata()),
     "gemma4": Tokenizer(gemma4_metadata()),
 }
+
+
+@pytest.mark.parametrize("tokenizer", SCHEMES.values(), ids=SCHEMES)
+def test_a_tensor_of_ids_decodes_as_a_list_does(tokenizer):
+    text = f"Hi{min(tokenizer.control_tokens)}Hi a"
+    ids = tokenizer.encode(text, special=True)
+    assert tokenizer.decode(torch.tensor(ids), special=True) == tokenizer.decode(ids, special=True) == text
 
 
 @pytest.mark.parametrize(

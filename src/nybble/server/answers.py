@@ -46,20 +46,19 @@ class Answer(ABC):
 
     async def events(self) -> AsyncIterator[str]:
         """Server-sent events. A failure, once the status has gone out, is an event too."""
-        if openings := self._openings():
-            yield "".join(self._chunk([opening]) for opening in openings)
-        text = ""  # the last events go out together
+        # Each write holds up the next request of a burst, so the first events go out together, and so do the last.
+        text = "".join(self._chunk([opening]) for opening in self._openings())
         try:
             async for updates in self._generation.updates():
                 news = [update for update in updates if update.delta or update.scored or update.finish_reason]
-                text = "".join(self._chunk([self._choice(update, streamed=True)]) for update in news)
+                text += "".join(self._chunk([self._choice(update, streamed=True)]) for update in news)
                 if text and not all(choice.finish_reason for choice in self._generation.choices):
                     yield text
                     text = ""
             if self._generation.request.stream_options.include_usage:
                 text += self._chunk([], usage=self._generation.usage())
         except Error as error:
-            text = _event(describe(error)[1])
+            text += _event(describe(error)[1])
         yield text + "data: [DONE]\n\n"
 
     def _chunk(self, choices: list[Json], **more: Any) -> str:

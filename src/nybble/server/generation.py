@@ -57,9 +57,10 @@ class Generation:
             for repeat in range(self.request.n):
                 stop = self.request.stop
                 reader = ReplyReader(self._llm.tokenizer, plan.convention, plan.tools, stop, plan.parallel_calls)
-                seed = None if plan.sampling.seed is None else plan.sampling.seed + repeat
+                seed = plan.sampling.seed
+                sampling = plan.sampling if seed is None else replace(plan.sampling, seed=seed + repeat)
                 arrived: deque[Piece] = deque()
-                request = self._llm.submit(prompt, replace(plan.sampling, seed=seed), partial(self._receive, arrived))
+                request = self._llm.submit(prompt, sampling, partial(self._receive, arrived))
                 self.choices.append(Choice(len(self.choices), request, reader, arrived))
                 prompt = request.tokens[: request.prompt_length]  # the repeats need not tokenise it again
 

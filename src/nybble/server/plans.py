@@ -1,6 +1,6 @@
 """Turns a request into prompts, sampling options and a way to read the replies."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from nybble.engine.options import Sampling
@@ -11,7 +11,7 @@ from nybble.server.conventions import JSON_CALLS, PLAIN, Convention, find_conven
 from nybble.server.protocol import ChatRequest, CompletionRequest, GenerationRequest
 
 _SAMPLING_FIELDS = {
-    "max_tokens", "temperature", "top_p", "min_p", "seed", "ignore_eos",
+    "temperature", "top_p", "min_p", "seed", "ignore_eos",
     "repeat_penalty", "presence_penalty", "frequency_penalty", "logit_bias",
 }  # fmt: skip
 
@@ -26,7 +26,7 @@ class Plan:
 
 
 def plan_completion(llm: LLM, request: CompletionRequest) -> Plan:
-    return Plan(request.prompt, _sampling(request, request.response_format.to_schema()))
+    return Plan(request.prompt, _sampling(request, request.max_tokens, request.response_format.to_schema()))
 
 
 def plan_chat(llm: LLM, request: ChatRequest) -> Plan:
@@ -49,14 +49,14 @@ def plan_chat(llm: LLM, request: ChatRequest) -> Plan:
         convention = JSON_CALLS if tools else PLAIN
         if tools:
             schema = call_schema(tools, otherwise=None if request.forces_call else schema)
-    sampling = _sampling(request, schema)
-    sampling = replace(sampling, max_tokens=request.max_completion_tokens or request.max_tokens)
+    sampling = _sampling(request, request.max_completion_tokens or request.max_tokens, schema)
     return Plan([prompt], sampling, convention, tools, request.parallel_tool_calls)
 
 
-def _sampling(request: GenerationRequest, schema: dict[str, Any] | None) -> Sampling:
+def _sampling(request: GenerationRequest, max_tokens: int | None, schema: dict[str, Any] | None) -> Sampling:
     shared = request.model_dump(include=_SAMPLING_FIELDS)
-    return Sampling(**shared, top_k=max(request.top_k, 0), logprobs=request.logprobs_wanted, json_schema=schema)
+    top_k, logprobs = max(request.top_k, 0), request.logprobs_wanted
+    return Sampling(**shared, max_tokens=max_tokens, top_k=top_k, logprobs=logprobs, json_schema=schema)
 
 
 def _thinking(request: ChatRequest, source: str, is_constrained: bool) -> dict[str, Any]:

@@ -14,7 +14,7 @@ TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)  # so defaults need no copying
 
     @model_validator(mode="before")
     @classmethod

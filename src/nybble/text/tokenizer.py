@@ -1,5 +1,6 @@
 """The tokenizer of a GGUF file."""
 
+import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -29,6 +30,7 @@ class Tokenizer:
         self.control_tokens = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
         self._control_ids = frozenset(self.control_tokens.values())
         self._user_tokens = vocabulary.of_type(TokenType.USER_DEFINED)
+        self._normal_bytes: dict[int, bytes] = {}  # of the tokens decoded so far
         self.adds_bos = False
         if self.has_vocabulary:
             self._scheme = build_scheme(vocabulary)
@@ -82,7 +84,7 @@ class Tokenizer:
         """The inverse of `encode`. Control tokens give their names if `special`, and otherwise nothing."""
         data = bytearray()
         starts_text = True
-        for token in ids:
+        for token in map(operator.index, ids):  # an element of a tensor is in no set
             piece = self.token_bytes(token, special)
             is_whole = token in self._control_ids or self._type(token) == TokenType.USER_DEFINED
             if piece and starts_text and not is_whole and self._scheme.adds_space:
@@ -93,9 +95,11 @@ class Tokenizer:
 
     def token_bytes(self, token: int, special: bool = False) -> bytes:
         """What one token adds to the text. It may be part of a character."""
+        if (token := operator.index(token)) in self._normal_bytes:
+            return self._normal_bytes[token]
         match self._type(token):
             case TokenType.NORMAL:
-                return self._scheme.to_bytes(self.vocabulary.tokens[token])
+                return self._normal_bytes.setdefault(token, self._scheme.to_bytes(self.vocabulary.tokens[token]))
             case TokenType.BYTE:
                 return self._byte_values.get(token, b"")
             case TokenType.USER_DEFINED:
