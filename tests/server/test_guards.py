@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import threading
 
 import openai
 import pytest
@@ -100,6 +101,35 @@ def test_the_queue_limit(llm, monkeypatch):
         for _ in range(3):  # a refused request gives its place back too
             assert served.ask(COMPLETE, {"prompt": ""}).status == 400
         assert len(served.chat(n=2, max_tokens=1).choices) == 2
+
+
+@pytest.mark.parametrize(
+    ("slow", "at_once"),
+    [
+        ({"response_format": {"type": "json_object"}}, 2),
+        ({"tools": [FUNCTION], "tool_choice": "required"}, 2),
+        ({"user": "a" * 5000}, 2),
+        ({"user": "a" * 200_000}, 1),
+    ],
+    ids=["schema", "call", "long", "large"],
+)
+def test_a_request_that_is_slow_to_prepare_holds_up_no_short_one(served, llm, monkeypatch, slow, at_once):
+    preparing, may_go_on, encode = [], threading.Event(), llm.template.encode
+
+    def held(*arguments, **options):
+        preparing.append(None)
+        may_go_on.wait(30)
+        return encode(*arguments, **options)
+
+    monkeypatch.setattr(llm.template, "encode", held)
+    with served.send(CHAT, SHORT | slow) as first, served.send(CHAT, SHORT | slow) as second:
+        wait_until(lambda: len(preparing) >= at_once)
+        assert served.ask(COMPLETE, {"prompt": "Hi", "max_tokens": 1}).status == 200
+        assert len(preparing) == at_once
+        may_go_on.set()
+        for connection in (first, second):
+            connection.getresponse().read()
+    assert len(preparing) == 2
 
 
 def test_the_api_key(llm):

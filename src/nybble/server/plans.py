@@ -31,19 +31,18 @@ def plan_completion(llm: LLM, request: CompletionRequest) -> Plan:
 
 def plan_chat(llm: LLM, request: ChatRequest) -> Plan:
     tools, schema = request.callable_tools(), request.response_format.to_schema()
-    is_constrained = request.forces_call or schema is not None
     source = (llm.template.tool_source if tools else llm.template.source) or ""
     prompt = llm.template.encode(
         [message.for_template() for message in request.messages],
         tools=[tool.model_dump() for tool in request.tools] if tools else None,
         context=llm.context,
-        **_thinking(request, source, is_constrained) | request.chat_template_kwargs,
+        **_thinking(request, source) | request.chat_template_kwargs,
     )
     convention = find_convention(source, llm.tokenizer.decode(prompt[-32:], special=True), bool(tools))
     if tools and convention.read_calls is None:
         raise InputError("this model's chat template does not take tools, or calls them in a way that is not supported")
 
-    if is_constrained:
+    if request.is_constrained:
         # The schema holds from the first token, so the reply has no reasoning and no markers: a call is bare JSON.
         prompt += llm.tokenizer.encode(convention.skip_to_answer, special=True)
         convention = JSON_CALLS if tools else PLAIN
@@ -59,11 +58,11 @@ def _sampling(request: GenerationRequest, max_tokens: int | None, schema: dict[s
     return Sampling(**shared, max_tokens=max_tokens, top_k=top_k, logprobs=logprobs, json_schema=schema)
 
 
-def _thinking(request: ChatRequest, source: str, is_constrained: bool) -> dict[str, Any]:
+def _thinking(request: ChatRequest, source: str) -> dict[str, Any]:
     """The template's variables for `reasoning_effort`."""
     effort = request.reasoning_effort
     if effort is None:
-        return {"enable_thinking": False} if is_constrained else {}
+        return {"enable_thinking": False} if request.is_constrained else {}
     if effort != "none" and "reasoning_effort" not in source and "enable_thinking" not in source:
         raise InputError("reasoning_effort is not supported by this model's chat template")
-    return {"enable_thinking": effort != "none" and not is_constrained, "reasoning_effort": effort}
+    return {"enable_thinking": effort != "none" and not request.is_constrained, "reasoning_effort": effort}

@@ -106,9 +106,9 @@ class GenerationRequest(_Strict):
         return self.n
 
     @property
-    def is_simple(self) -> bool:
-        """Whether it is one sequence, with no template to render and no grammar to compile."""
-        return False
+    def is_constrained(self) -> bool:
+        """Whether a schema holds the reply."""
+        return self.response_format.type != "text"
 
     @property
     @abstractmethod
@@ -133,10 +133,6 @@ class CompletionRequest(GenerationRequest):
     @property
     def sequences(self) -> int:
         return self.n * len(self.prompt)
-
-    @property
-    def is_simple(self) -> bool:
-        return self.sequences == 1 and self.response_format.type == "text"
 
     @property
     def logprobs_wanted(self) -> int | None:
@@ -227,6 +223,10 @@ class ChatRequest(GenerationRequest):
     @property
     def forces_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.forces_call or super().is_constrained
 
     def callable_tools(self) -> dict[str, Schema]:
         tools = {tool.function.name: tool.function.parameters for tool in self.tools if self.tool_choice != "none"}

@@ -3,7 +3,7 @@
 import asyncio
 import codecs
 from collections.abc import Callable
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from fastapi import HTTPException, Request, Response
@@ -19,9 +19,7 @@ from nybble.server.metrics import Metrics
 from nybble.server.plans import Plan
 from nybble.server.protocol import GenerationRequest
 
-# Tokenising takes some 150 bytes of memory for each one of text, so bodies above this take turns.
-_LARGE_BODY = 1 << 17
-_SMALL_BODY = 1 << 11  # short enough to tokenise on the event loop
+_SMALL_BODY, _LARGE_BODY = 1 << 11, 1 << 17  # bytes
 
 
 @dataclass(frozen=True)
@@ -45,21 +43,16 @@ class Service:
         self.metrics = Metrics(llm)
         self._open: set[Generation] = set()
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
-        self._large_turn = asyncio.Lock()
+        self._quick_lane, self._large_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     async def generate[R: GenerationRequest](
         self, http: Request, kind: type[R], plan: Callable[[LLM, R], Plan], answer_kind: type[Answer]
     ) -> Response:
         body = await self._read_body(http)
         request = kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
-        generation = self._admit(request)
+        generation, lane = self._admit(request), self._lane_for(request, len(body))
         try:
-            if request.is_simple and len(body) <= _SMALL_BODY:
-                generation.start(plan(self.llm, request))
-                await asyncio.sleep(0)  # the rest of a burst is admitted before this one's headers go out
-            else:
-                async with self._large_turn if len(body) > _LARGE_BODY else nullcontext():
-                    await asyncio.to_thread(lambda: generation.start(plan(self.llm, request)))
+            await asyncio.get_running_loop().run_in_executor(lane, lambda: generation.start(plan(self.llm, request)))
         except BaseException:
             generation.close()
             raise
@@ -97,6 +90,14 @@ class Service:
         generation = Generation(self.llm, request, self._open, self._release)
         self._open.add(generation)
         return generation
+
+    def _lane_for(self, request: GenerationRequest, size: int) -> ThreadPoolExecutor | None:
+        """Where its prompts are prepared. None is the event loop's own pool, in which requests go side by side."""
+        if size > _LARGE_BODY:
+            return self._large_lane  # tokenising takes some 150 bytes of memory for each one of text
+        if size > _SMALL_BODY or request.is_constrained:
+            return None  # a grammar may be slow to compile
+        return self._quick_lane  # more threads would only fight over the interpreter lock
 
     def _release(self, generation: Generation) -> None:
         self._open.remove(generation)
