@@ -11,8 +11,8 @@ KERNELS = """
     _expand _matvec _normalize _matmul _route _schedule _combine rotations prepare _attend _convolve _recur _gate
     _solve _scan _hadamard _find_peaks _narrow _collect _cut _weigh _pick _best_candidate _round_to_codes _unpack
 """
-# Each target takes a minute or more, so the three that most resemble others wait to be asked for.
-TARGETS = ["sm_89", "sm_90", "gfx942"] + ["sm_80", "sm_120", "gfx1100"] * ("NYBBLE_ALL_TARGETS" in os.environ)
+# Each target takes a minute or more, so the two that most resemble others wait to be asked for.
+TARGETS = ["sm_89", "sm_90", "sm_120", "gfx942"] + ["sm_80", "gfx1100"] * ("NYBBLE_ALL_TARGETS" in os.environ)
 
 
 @pytest.mark.parametrize("target", TARGETS)
